@@ -1,0 +1,23 @@
+"""Run a training function on real ranks and judge it against one process."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import CheckFailed, UsageError
+from .result import Result
+
+if TYPE_CHECKING:
+    from .cookbook import Cookbook
+    from .job import Job
+    from .workloads import Workload
+
+__all__ = ["CheckFailed", "Cookbook", "Job", "Result", "UsageError", "Workload"]
+
+# These import torch, which the command line should not wait for before it reports a typo.
+_LAZY = {"Cookbook": ".cookbook", "Job": ".job", "Workload": ".workloads"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

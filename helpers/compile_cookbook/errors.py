@@ -1,0 +1,20 @@
+"""The two exceptions that callers see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """A request that cannot be run. Raised before any rank starts."""
+
+
+class CheckFailed(AssertionError):
+    """A recommended recipe did not pass."""
+
+
+def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
+    """The error for a name that is not one of `valid`."""
+    names = list(valid)
+    close = get_close_matches(str(given), names, n=1)
+    guess = f" Did you mean {close[0]}?" if close else ""
+    return UsageError(f"Unknown {what} {given!r}.{guess} Valid values: {', '.join(names)}.")

@@ -1,0 +1,62 @@
+"""Writing files so that no reader ever sees half of one."""
+
+import itertools
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """A hidden name beside `path` to write to. Whatever is left under it is removed."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield temporary
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, data: bytes | memoryview) -> None:
+    with staged(path) as temporary:
+        temporary.write_bytes(data)
+        os.replace(temporary, path)
+
+
+def _numbered(path: Path) -> Iterator[Path]:
+    yield path
+    for number in itertools.count(2):
+        yield path.with_name(f"{path.stem}-{number}{path.suffix}")
+
+
+def write_new(path: Path, data: bytes) -> Path:
+    """Write to `path`, or to `stem-2.suffix` and so on if it is taken. Nothing is overwritten."""
+    with staged(path) as temporary:
+        with temporary.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        for candidate in _numbered(path):
+            try:
+                os.link(temporary, candidate)
+            except FileExistsError:
+                continue
+            except OSError:  # No hard links here: FAT, and some network and FUSE mounts.
+                if candidate.exists():
+                    continue
+                os.replace(temporary, candidate)
+            return candidate
+    raise AssertionError("unreachable")
+
+
+def make_new_directory(path: Path) -> Path:
+    """Create `path`, or `path-2` and so on if it is taken."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for candidate in _numbered(path):
+        try:
+            candidate.mkdir()
+        except FileExistsError:
+            continue
+        return candidate
+    raise AssertionError("unreachable")

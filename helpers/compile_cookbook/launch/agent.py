@@ -1,0 +1,178 @@
+"""The process that starts ranks, watches them, and removes them when its client goes away.
+
+It reads one launch directory per line on standard input. It must stay single-threaded and must
+never touch CUDA or compile anything, because ranks are forked from it.
+"""
+
+import gc
+import importlib
+import json
+import os
+import re
+import select
+import shutil
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
+
+from .. import torch_private
+from ..result import Failure
+from . import rank as rank_module
+from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
+from .protocol import LaunchDirectory, Outcome, Request
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# What a healthy rank raises when a peer has gone.
+_PEER_LOST = re.compile(r"Connection (closed|reset|refused)|Broken pipe|ncclRemoteError")
+
+
+class ClientGone(Exception):
+    pass
+
+
+def _environment(request: Request, rank: int, run_id: str) -> dict[str, str]:
+    """What torchrun gives a rank on a single node, with every socket on loopback."""
+    values = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), request.world_size),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": request.port,
+        "OMP_NUM_THREADS": request.threads,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _start(directory: LaunchDirectory, request: Request) -> PContext:
+    ranks, path = range(request.world_size), str(directory.path)
+    arguments = (path,) if request.fork else ("-P", "-m", rank_module.__name__, path)
+    return start_processes(
+        name="cookbook",
+        entrypoint=rank_module.main if request.fork else sys.executable,
+        args=dict.fromkeys(ranks, arguments),
+        envs={rank: _environment(request, rank, directory.path.name) for rank in ranks},
+        logs_specs=DefaultLogsSpecs(log_dir=str(directory.path / "elastic")),
+        start_method="fork",
+    )
+
+
+def _death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Failure:
+    if exit_code is None:
+        summary = "exited before its function returned"
+    elif exit_code >= 0:
+        summary = f"exited with status {exit_code} before its function returned"
+    else:
+        summary = f"was killed by {signal.strsignal(-exit_code)} (signal {-exit_code})"
+        if exit_code == -signal.SIGKILL:
+            summary = "was killed by SIGKILL, which is also how the system ends a process that "
+            summary += "runs out of memory"
+    log_tail = "\n".join(directory.text("log", rank).splitlines()[-20:])
+    return Failure(rank, summary, f"{log_tail}\n{directory.text('stack', rank)}".strip())
+
+
+def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> list[Failure]:
+    running = [rank for rank, process in ranks.items() if is_alive(process)]
+    for rank in running:
+        with suppress(psutil.NoSuchProcess):
+            ranks[rank].send_signal(rank_module.STACK_SIGNAL)
+    wait_until(lambda: all(directory.text("stack", rank) for rank in running), 3.0)
+    time.sleep(0.1)  # A stack is written line by line.
+    stuck = [
+        Failure(rank, "was still running", directory.text("stack", rank) or "It gave no stack.")
+        for rank in running
+    ]
+    return stuck + [Failure(rank, "had finished", "") for rank in ranks if rank not in running]
+
+
+def _raised(directory: LaunchDirectory, world_size: int) -> list[Failure]:
+    found = [directory.get("failure", r) for r in range(world_size) if directory.has("failure", r)]
+    # By when each error first appeared, so that ranks with the same error stay in rank order.
+    first_seen = {failure.summary: at for at, failure in sorted(found, key=lambda f: -f[0])}
+    return sorted(
+        (failure for _, failure in found),
+        key=lambda failure: (bool(_PEER_LOST.search(failure.summary)), first_seen[failure.summary]),
+    )
+
+
+class Agent:
+    def __init__(self, client_pid: int) -> None:
+        self.client_pid = client_pid
+        self.scratch: str | None = None
+
+    def _wait_for_input(self, seconds: float) -> str | None:
+        # The pipe alone is not proof of life: a process that the client forked holds it open too.
+        if os.getppid() != self.client_pid:
+            raise ClientGone
+        if not select.select([sys.stdin], [], [], seconds)[0]:
+            return None
+        if line := sys.stdin.readline():
+            return line
+        raise ClientGone
+
+    def _watch(self, directory: LaunchDirectory, request: Request, context: PContext) -> Outcome:
+        ranks = {rank: psutil.Process(pid) for rank, pid in context.pids().items()}
+        deadline = time.monotonic() + request.timeout
+        while True:
+            if _raised(directory, request.world_size):
+                time.sleep(0.2)  # The rank that caused it may be about to report, or to die.
+            gone = [r for r in ranks if not is_alive(ranks[r]) and not directory.has("value", r)]
+            if gone:
+                ended = context.wait(timeout=2, period=0.05)
+                codes = {r: f.exitcode for r, f in ended.failures.items()} if ended else {}
+                return Outcome(failures=[_death(directory, r, codes.get(r)) for r in gone])
+            if raised := _raised(directory, request.world_size):
+                return Outcome(failures=raised)
+            if all(directory.has("value", rank) for rank in ranks):
+                return Outcome()
+            if time.monotonic() > deadline:
+                return Outcome(timed_out=True, failures=_stacks(directory, ranks))
+            self._wait_for_input(0.02)
+
+    def _launch(self, directory: LaunchDirectory) -> None:
+        request = directory.get("request")
+        context = _start(directory, request)
+        try:
+            outcome = self._watch(directory, request, context)
+        finally:
+            stop_descendants(psutil.Process())
+            context.close()
+            with suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+        directory.put("outcome", outcome)
+
+    def serve(self) -> None:
+        try:
+            while True:
+                if line := self._wait_for_input(0.2):
+                    self.scratch, launch = json.loads(line)
+                    self._launch(LaunchDirectory(Path(launch)))
+        except ClientGone:
+            if self.scratch:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def main() -> None:
+    client_pid, preload = int(sys.argv[1]), sys.argv[2] == "preload"
+    adopt_orphans()
+    if preload:
+        torch_private.preload_compiler()
+        importlib.import_module("..runs", __package__)
+        gc.freeze()  # Or each rank's collector walks, and so copies, all that it inherited.
+    Agent(client_pid).serve()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

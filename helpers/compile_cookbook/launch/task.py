@@ -1,0 +1,57 @@
+"""Carrying a function from a notebook cell to another process."""
+
+import io
+import linecache
+import os
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from ..errors import UsageError
+from .paths import is_cell
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # torch's config modules and `torch.backends.cudnn` are instances of a subclass of the
+        # module type, which cloudpickle does not know. Any cell that names one would fail.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return pkgutil.resolve_name, (value.__name__,)
+        return super().reducer_override(value)
+
+
+@dataclass(frozen=True)
+class Task:
+    function: bytes  # Unpickled only once `path` is in force, since it may import user modules.
+    cwd: str
+    path: list[str]
+    cells: dict[str, list[str]]  # Source by file name, so that tracebacks can show it.
+
+    @classmethod
+    def of(cls, function: Callable[[], object]) -> "Task":
+        buffer = io.BytesIO()
+        try:
+            _Pickler(buffer).dump(function)
+        except Exception as error:
+            raise UsageError(
+                f"The function cannot be sent to the ranks, because something that it uses cannot "
+                f"be pickled ({error}). Create that object inside the function."
+            ) from error
+        cells = {
+            name: entry[2]
+            for name, entry in list(linecache.cache.items())
+            if is_cell(name) and len(entry) == 4
+        }
+        return cls(buffer.getvalue(), os.getcwd(), [*sys.path, os.getcwd()], cells)
+
+    def unpack(self) -> Callable[[], object]:
+        os.chdir(self.cwd)
+        sys.path[:] = self.path
+        for name, lines in self.cells.items():
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
+        return cloudpickle.loads(self.function)

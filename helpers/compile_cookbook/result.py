@@ -1,0 +1,193 @@
+"""The result of a check, and its JSON form. docs/results.md describes each field."""
+
+import json
+import math
+import re
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from .errors import UsageError
+from .files import write_atomic, write_new
+
+SCHEMA = 1
+
+Verdict = Literal[
+    "pass", "mismatch", "not_compiled", "error", "timeout", "inconclusive", "unsupported"
+]
+Kind = Literal["loss", "gradient", "update", "buffer", "replica"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    summary: str
+    story: str  # A traceback, a stack, or the end of the log.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor, at one step, on one rank. Errors are relative to the tensor's own size."""
+
+    step: int
+    rank: int
+    kind: Kind
+    name: str
+    error: float
+    allowance: float
+    judgeable: bool = True  # False when rounding alone takes the allowance past its cap.
+    problem: str | None = None  # Set when there is no distance to measure: "is missing".
+    scale: float | None = None  # Set when the tensor is the expected one times this factor.
+
+    @property
+    def failed(self) -> bool:
+        return self.problem is not None or self.error > self.allowance
+
+    @property
+    def ratio(self) -> float:
+        return math.inf if self.problem else self.error / self.allowance
+
+
+@dataclass(frozen=True)
+class Bucket:
+    index: int  # 0 is the first whose gradients are ready.
+    bytes: int
+    parameters: list[str]
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    where: str
+
+
+@dataclass(frozen=True)
+class Recompile:
+    step: int
+    function: str
+    reason: str
+
+
+@dataclass
+class RankFacts:
+    """What one rank built and what it compiled."""
+
+    nesting: str = ""
+    group_size: int | None = None
+    held_share: float = 0.0
+    compiled_share: float = 0.0
+    graphs: int = 0
+    uncompiled_steps: list[int] = field(default_factory=list)
+    breaks: list[GraphBreak] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
+    splits: list[list[Bucket]] = field(default_factory=list)
+    ddp_buckets: list[Bucket] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Result:
+    """One check. It displays as a report, and `print` gives `name: verdict`."""
+
+    name: str
+    recipe: str
+    recommended: bool
+    verdict: Verdict
+    reason: str
+    world_size: int
+    backend: str
+    optimize_ddp: bool | str
+    device: str
+    dist_backend: str
+    mode: str
+    model: str
+    precision: str
+    steps: int
+    batch_size: int
+    seed: int
+    hardware: str
+    versions: dict[str, str]
+    compiled_graphs: list[int] = field(default_factory=list)
+    culprit: Comparison | None = None
+    without_compile_too: bool | None = None
+    worst: list[Comparison] = field(default_factory=list)
+    control_worst: list[Comparison] = field(default_factory=list)
+    compared: int = 0
+    ranks: list[RankFacts] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    float32_flags: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    # Neither of these is part of the JSON.
+    returned: list[Any] = field(default_factory=list, compare=False)
+    logs: dict[str, str] = field(default_factory=dict, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.verdict}"
+
+    def __repr__(self) -> str:
+        from .report.text import render
+
+        return render(self)
+
+    def _repr_html_(self) -> str:
+        from .report.html import render
+
+        return render(self)
+
+    def buckets(self) -> object:
+        """A table of DDPOptimizer's pieces beside DDP's own buckets, for display."""
+        from .report.buckets import BucketTable
+
+        return BucketTable(self)
+
+    def to_json(self) -> str:
+        stored = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
+        return json.dumps({"schema": SCHEMA, **_plain(stored)}, indent=1, allow_nan=False) + "\n"
+
+    def save(self, directory: Path) -> Path:
+        """Write the JSON under a name that no other result has, and the logs beside it."""
+        directory.mkdir(parents=True, exist_ok=True)
+        stem = re.sub(r"[^\w.-]+", "_", f"{self.recipe}.{self.name}").strip(".")[:150]
+        path = write_new(directory / f"{stem}.json", self.to_json().encode())
+        for label, text in self.logs.items():
+            if text:
+                (directory / "logs").mkdir(exist_ok=True)
+                write_atomic(directory / "logs" / f"{path.stem}.{label}.log", text.encode())
+        return path
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        try:
+            data = json.loads(Path(path).read_bytes())
+            if (schema := data["schema"]) != SCHEMA:
+                raise ValueError(f"it has schema {schema}, and this version reads {SCHEMA}")
+            return _build(cls, data)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} cannot be read as a result: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    """`value` as strict JSON allows it. A non-finite number becomes "inf", "-inf" or "nan"."""
+    if hasattr(value, "__dataclass_fields__"):
+        value = asdict(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _build(annotation: Any, value: Any) -> Any:
+    """The inverse of `_plain`, led by the dataclasses' annotations."""
+    arguments = get_args(annotation)
+    if value is None:
+        return None
+    if hasattr(annotation, "__dataclass_fields__"):
+        known = [item for item in fields(annotation) if item.name in value]
+        return annotation(**{item.name: _build(item.type, value[item.name]) for item in known})
+    if isinstance(value, list):
+        return [_build(arguments[0], item) for item in value]
+    if type(None) in arguments:
+        return _build(arguments[0], value)
+    return float(value) if annotation is float else value
