@@ -1,0 +1,85 @@
+"""What a training function receives."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .observe.recorder import Recorder
+from .plan import Plan
+
+
+class Job:
+    """One rank's settings, model and data, and the `record` call that the check rests on."""
+
+    def __init__(self, plan: Plan, rank: int, device: torch.device, recorder: Recorder) -> None:
+        self._plan, self._recorder = plan, recorder
+        settings = plan.settings
+        self.rank = rank
+        self.world_size = settings.world_size
+        self.device = device
+        self.dist_backend = settings.dist_backend
+        self.backend = settings.backend
+        self.mode = settings.mode if settings.backend == "inductor" else None
+        self.optimize_ddp = settings.optimize_ddp
+        self.precision = settings.precision
+        self.steps = settings.steps
+        self.accumulate = plan.accumulate
+        self.clip_norm = plan.clip_norm
+        # Past the run's own limit, so that a collective outwaits a peer's cold compile.
+        self.timeout = timedelta(seconds=settings.timeout + 60)
+
+    @property
+    def scratch(self) -> Path:
+        """An empty directory that the ranks of this run share."""
+        path = self._recorder.run.directory / "files"
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def model(self) -> nn.Module:
+        """A new model on this rank's device, with the same weights on every rank."""
+        model = self._plan.build_model().to(self.device)
+        self._recorder.watch(model)
+        return model
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The model's repeated blocks: what its outermost lists hold, or else its children."""
+        return _listed(model) or [child for child in model.children() if _has_weights(child)]
+
+    def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        return self._plan.workload.optimizer(parameters)
+
+    def batches(self) -> Iterator[tuple[Any, Any]]:
+        """This rank's `(inputs, targets)`: `accumulate` of them for each step."""
+        for step in range(1, self.steps + 1):
+            batches = self._plan.micro_batches(step, self.rank, self.device)
+            self._recorder.begin_training()
+            yield from batches
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        return self._plan.workload.loss(outputs, targets)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """bf16 autocast when `precision` is `bf16`, and nothing otherwise."""
+        return self._plan.autocast()
+
+    def record(self, model: nn.Module, loss: Tensor | float) -> None:
+        """Call on every rank, after `optimizer.step()` and before the gradients are cleared.
+
+        `model` is the outermost wrapper. `loss` is this rank's mean over the step's micro-batches.
+        """
+        self._recorder.record(model, loss)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _listed(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return [child for child in module if _has_weights(child)]
+    return [block for child in module.children() for block in _listed(child)]

@@ -1,0 +1,67 @@
+"""Looking through wrappers: the real nesting, and the names that the plain model gives things."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from ..torch_private import WRAPPED_UNDER, is_compiled_in_place
+
+
+def _wrapped_under(module: nn.Module) -> str | None:
+    """The child that `module` merely wraps. A user's own child called `module` is not one."""
+    names = (base.__name__ for base in type(module).__mro__)
+    return next((WRAPPED_UNDER[name] for name in names if name in WRAPPED_UNDER), None)
+
+
+def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if inner := _wrapped_under(module):
+        yield from _plain_modules(getattr(module, inner), prefix)
+        return
+    yield prefix, module
+    for name, child in module.named_children():
+        yield from _plain_modules(child, f"{prefix}{name}.")
+
+
+def parameter_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """(plain name, owner, attribute) for each parameter. A tied one appears once, as torch does."""
+    seen = set()
+    for prefix, module in _plain_modules(model):
+        for name, parameter in module.named_parameters(recurse=False):
+            if id(parameter) not in seen:
+                seen.add(id(parameter))
+                yield prefix + name, module, name
+
+
+def parameters(model: nn.Module) -> dict[str, Tensor]:
+    return {name: getattr(owner, attribute) for name, owner, attribute in parameter_slots(model)}
+
+
+def buffers(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        prefix + name: buffer
+        for prefix, module in _plain_modules(model)
+        for name, buffer in module.named_buffers(recurse=False)
+    }
+
+
+def _is_marked(module: nn.Module) -> bool:
+    return bool(_wrapped_under(module)) or is_compiled_in_place(module)
+
+
+def _marked_inside(module: nn.Module) -> Iterator[str]:
+    for child in module.children():
+        if _is_marked(child):
+            yield nesting(child)
+        else:
+            yield from _marked_inside(child)
+
+
+def nesting(module: nn.Module) -> str:
+    """Such as `DistributedDataParallel(Transformer[4 × Block.compile()])`."""
+    text = type(module).__name__
+    if inner := _wrapped_under(module):
+        text += f"({nesting(getattr(module, inner))})"
+    elif inside := Counter(_marked_inside(module)):
+        text += f"[{', '.join(f'{count} × {child}' for child, count in inside.items())}]"
+    return text + (".compile()" if is_compiled_in_place(module) else "")

@@ -1,0 +1,53 @@
+"""DDPOptimizer's buckets beside the ones that DDP really all-reduced."""
+
+from dataclasses import dataclass
+
+from ..result import Bucket, Result
+from .html import details, table, text
+
+
+@dataclass(frozen=True, repr=False)
+class BucketTable:
+    """Rank 0's buckets. Index 0 is the first whose gradients are ready: the end of the model."""
+
+    result: Result
+
+    def _sections(self) -> list[tuple[str, list[Bucket], str]]:
+        facts = self.result.ranks[0]
+        splits = facts.splits or [[]]
+        sections = [
+            (
+                "DDPOptimizer's pieces" + (f", graph {number}" if len(splits) > 1 else ""),
+                split,
+                "DDPOptimizer handled no graph.",
+            )
+            for number, split in enumerate(splits, start=1)
+        ]
+        return [*sections, ("DDP's buckets", facts.ddp_buckets, "None were recorded.")]
+
+    def __repr__(self) -> str:
+        lines = []
+        for title, buckets, if_empty in self._sections():
+            lines.append(title)
+            rows = [f"  {b.index:>2} {b.bytes:>12,}  {_span(b)}" for b in buckets]
+            lines += rows or [f"  {if_empty}"]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        columns = []
+        for title, buckets, if_empty in self._sections():
+            rows = [
+                (str(b.index), f"{b.bytes:,}", details(_span(b), text(", ".join(b.parameters))))
+                for b in buckets
+            ]
+            body = table(("Index", "Bytes", "Parameters"), rows) if rows else f"<p>{if_empty}</p>"
+            columns.append(f'<div style="flex:1 1 20em;min-width:0"><b>{title}</b>{body}</div>')
+        style = "display:flex;flex-wrap:wrap;gap:1em"
+        return f'<div class="cookbook-report" style="{style}">{"".join(columns)}</div>'
+
+
+def _span(bucket: Bucket) -> str:
+    names = bucket.parameters
+    if len(names) <= 2:
+        return ", ".join(names) or "none"
+    return f"{names[0]} to {names[-1]} ({len(names)})"

@@ -1,0 +1,70 @@
+"""The wording that the HTML and the text report share."""
+
+from collections.abc import Callable
+
+from ..result import Comparison, RankFacts, Result
+
+
+def setup(result: Result) -> str:
+    mode = "" if result.mode == "default" else f" ({result.mode})"
+    return (
+        f"{result.world_size} × {result.device} over {result.dist_backend}, "
+        f"{result.backend}{mode}, optimize_ddp={result.optimize_ddp}, {result.precision}, "
+        f"{result.steps} steps, torch {result.versions.get('torch', 'unknown')}"
+    )
+
+
+def _per_rank(result: Result, describe: Callable[[RankFacts], str]) -> str:
+    texts = [describe(facts) for facts in result.ranks]
+    if len(set(texts)) == 1:
+        return texts[0]
+    return "; ".join(f"rank {rank}: {text}" for rank, text in enumerate(texts))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _compiled(facts: RankFacts) -> str:
+    return (
+        f"{_count(facts.graphs, 'graph')} with {facts.compiled_share:.0%} of the parameters, "
+        f"{_count(len(facts.breaks), 'break')}, "
+        f"{_count(len(facts.recompiles), 'recompile')} after step 1"
+    )
+
+
+def summary(result: Result) -> dict[str, str]:
+    """The lines of a report's table. A run that recorded no step has none of them."""
+    recorded = [facts for facts in result.ranks if facts.losses]
+    if not recorded:
+        return {}
+    first, last = (sum(f.losses[i] for f in recorded) / len(recorded) for i in (0, -1))
+    group = recorded[0].group_size
+    return {
+        "Nesting": _per_rank(result, lambda facts: facts.nesting or "not recorded"),
+        "Compiled": _per_rank(result, _compiled),
+        "Ranks": (
+            f"{f'a process group of {group}' if group else 'no process group'}; parameters held: "
+            f"{_per_rank(result, lambda facts: f'{facts.held_share:.0%}')}"
+        ),
+        "Loss": f"{first:.3f} to {last:.3f}",
+    }
+
+
+def compiler_events(result: Result) -> list[str]:
+    """Graph breaks and recompiles, each once however many ranks had it."""
+    lines = [f"Break at {b.where}: {b.reason}" for facts in result.ranks for b in facts.breaks]
+    lines += [
+        f"Recompile of {r.function} at step {r.step}: {r.reason}"
+        for facts in result.ranks
+        for r in facts.recompiles
+    ]
+    return list(dict.fromkeys(lines))
+
+
+def worst_by_kind(result: Result) -> list[Comparison]:
+    kinds = dict.fromkeys(row.kind for row in result.worst)
+    return [
+        max((row for row in result.worst if row.kind == kind), key=lambda row: row.ratio)
+        for kind in kinds
+    ]

@@ -1,0 +1,48 @@
+"""One line that says what a long check is doing, and is gone when it ends."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..files import write_atomic
+from ..notebook import in_notebook
+
+# Set by `compile-cookbook run`, which shows the contents of this file in the terminal.
+PROGRESS_FILE = "COMPILE_COOKBOOK_PROGRESS_FILE"
+
+
+def _writer() -> Callable[[str], object]:
+    if path := os.environ.get(PROGRESS_FILE):
+
+        def to_file(line: str) -> None:
+            with suppress(OSError):
+                write_atomic(Path(path), line.encode())
+
+        return to_file
+    if in_notebook():
+        from IPython.display import display
+
+        handle = display({"text/plain": ""}, raw=True, display_id=True)
+        return lambda line: handle.update({"text/plain": line}, raw=True)
+    if sys.stderr.isatty():
+        return lambda line: print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+    return lambda line: None
+
+
+@contextmanager
+def progress(name: str) -> Iterator[Callable[[str], None]]:
+    write, started = _writer(), time.monotonic()
+    shown = ""
+
+    def update(status: str) -> None:
+        nonlocal shown
+        if (line := f"{name}, {status} ({time.monotonic() - started:.0f} s)") != shown:
+            write(shown := line)
+
+    try:
+        yield update
+    finally:
+        write("")

@@ -1,0 +1,77 @@
+"""`compile-cookbook run`: execute a recipe, and tell the terminal what it finds as it goes."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from .execute import execute
+from .files import make_new_directory, write_new
+from .recipes import Recipe
+from .result import Result
+from .status import Status, gravest, status_of
+
+_HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, not a terminal.
+
+
+class _Follower:
+    """Prints each result that appears in a directory."""
+
+    def __init__(self, console: Console, directory: Path, copy_to: Path | None) -> None:
+        self.console, self.directory, self.copy_to = console, directory, copy_to
+        self.results: dict[Path, Result] = {}
+        self.last_line = time.monotonic()
+
+    def catch_up(self) -> None:
+        new = set(self.directory.glob("*.json")) - self.results.keys()
+        for path in sorted(new, key=lambda path: path.stat().st_mtime):
+            result = self.results[path] = Result.load(path)
+            if self.copy_to:
+                self.copy_to.mkdir(parents=True, exist_ok=True)
+                write_new(self.copy_to / path.name, path.read_bytes())
+            if result.recommended:
+                heading, _, body = repr(result).partition("\n")
+                self.say(heading, "bold green" if result.verdict == "pass" else "bold red")
+                self.say(body)
+            else:
+                why = "" if result.verdict == "pass" else f"\n  {result.reason}"
+                self.say(f"{result} (a variant or trap){why}")
+
+    def say(self, line: str, style: str | None = None) -> None:
+        self.console.print(line, style=style)
+        self.last_line = time.monotonic()
+
+
+def run_recipe(
+    recipe: Recipe, parameters: Mapping[str, object], out: Path, console: Console
+) -> Status:
+    settings = recipe.settings(parameters)
+    directory = make_new_directory(out / recipe.name)
+    follower = _Follower(console, directory, settings.results_dir)
+    values = {name: getattr(settings, name) for name in parameters}
+    follower.say(f"== {recipe.name}: {recipe.title}", "bold")
+    with console.status("starting") as spinner:
+
+        def on_progress(line: str) -> None:
+            follower.catch_up()
+            spinner.update(Text(line))
+            quiet_for = time.monotonic() - follower.last_line
+            if line and not console.is_terminal and quiet_for > _HEARTBEAT:
+                follower.say(f"... {line}")
+
+        output = directory / recipe.path.name
+        error = execute(recipe.path, output, {**values, "results_dir": str(directory)}, on_progress)
+    follower.catch_up()
+
+    cuda_required = settings.device == "cuda"
+    statuses = [status_of(r, cuda_required=cuda_required) for r in follower.results.values()]
+    kind = getattr(error, "ename", type(error).__name__)
+    if error and not (kind == "CheckFailed" and any(statuses)):
+        follower.say(f"The notebook stopped with {kind}: {getattr(error, 'evalue', error)}", "red")
+        statuses.append(Status.USAGE if kind == "UsageError" else Status.FAILED)
+    status = gravest(statuses) if statuses else Status.NOT_JUDGED
+    outcome = {Status.PASSED: "passed", Status.NOT_JUDGED: "could not be judged"}
+    follower.say(f"== {recipe.name} {outcome.get(status, 'failed')}. Results are in {directory}")
+    return status

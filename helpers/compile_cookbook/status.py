@@ -1,0 +1,28 @@
+"""The command's exit status."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+from .result import Result
+
+
+class Status(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    USAGE = 2
+    NOT_JUDGED = 3
+
+
+def status_of(result: Result, *, cuda_required: bool) -> Status:
+    """Recommended recipes decide. What could not run counts only if a GPU was asked for."""
+    if result.verdict == "unsupported" and cuda_required:
+        return Status.NOT_JUDGED
+    if result.verdict == "pass" or not result.recommended:
+        return Status.PASSED
+    judged = result.verdict not in ("inconclusive", "unsupported")
+    return Status.FAILED if judged else Status.NOT_JUDGED
+
+
+def gravest(statuses: Iterable[Status]) -> Status:
+    order = [Status.PASSED, Status.NOT_JUDGED, Status.USAGE, Status.FAILED]
+    return max(statuses, key=order.index, default=Status.PASSED)

@@ -1,0 +1,46 @@
+"""What gets trained: a model, its data, its loss and its optimizer."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+
+from ..errors import UsageError, unknown
+from .transformer import small_transformer
+from .workload import Workload
+
+__all__ = ["Workload", "resolve", "small_transformer"]
+
+BUILT_IN: dict[str, Callable[[], Workload]] = {"small": small_transformer}
+
+
+def resolve(model: object) -> Workload:
+    """The workload that a `model` parameter stands for."""
+    if isinstance(model, Workload):
+        return model
+    if not isinstance(model, str):
+        raise UsageError(
+            f"model must be a built-in name, 'module:function' or a Workload, not a "
+            f"{type(model).__name__}. Workload(model=..., batch=..., loss=...) wraps your own."
+        )
+    if model in BUILT_IN:
+        return BUILT_IN[model]()
+    module, _, function = model.partition(":")
+    if not (module and function):
+        raise unknown("model", model, [*BUILT_IN, "module:function"])
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        workload = getattr(importlib.import_module(module), function)()
+    except (Exception, SystemExit) as error:
+        raise UsageError(
+            f"model={model} could not be loaded: {type(error).__name__}: {error}. The module must "
+            f"be importable or in the working directory, and the function must take no arguments."
+        ) from error
+    if not isinstance(workload, Workload):
+        raise UsageError(
+            f"model={model} returned a {type(workload).__name__}. It must return "
+            f"compile_cookbook.Workload(model=..., batch=..., loss=...)."
+        )
+    return workload
