@@ -1,0 +1,45 @@
+"""Run recipes with their default parameters and store the outputs in their notebooks."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nbformat
+
+from compile_cookbook import UsageError, recipes
+from compile_cookbook.execute import execute
+from compile_cookbook.files import write_atomic
+
+KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
+
+
+def tidy(notebook: nbformat.NotebookNode) -> None:
+    """Drop papermill's timestamps and paths, and the emptied progress lines."""
+    language = {key: notebook.metadata.language_info[key] for key in ("name", "version")}
+    notebook.metadata = {"kernelspec": KERNEL, "language_info": language}
+    for cell in notebook.cells:
+        cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
+        if cell.cell_type == "code":
+            cell.outputs = [o for o in cell.outputs if o.get("data") != {"text/plain": ""}]
+
+
+def refresh(recipe: recipes.Recipe) -> bool:
+    with tempfile.TemporaryDirectory() as directory:
+        output = Path(directory, recipe.path.name)
+        if error := execute(recipe.path, output, {}, lambda line: None):
+            print(f"{recipe.name} is left as it was: {error}", file=sys.stderr)
+            return False
+        notebook = nbformat.read(output, as_version=4)
+    tidy(notebook)
+    write_atomic(recipe.path, (nbformat.writes(notebook) + "\n").encode())
+    print(f"{recipe.name} is refreshed")
+    return True
+
+
+if __name__ == "__main__":
+    try:
+        chosen = [recipes.find(name) for name in sys.argv[1:] or recipes.all_recipes()]
+    except UsageError as error:
+        sys.exit(f"Error: {error}")
+    refreshed = [refresh(recipe) for recipe in chosen]
+    sys.exit(0 if all(refreshed) else 1)
