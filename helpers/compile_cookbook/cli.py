@@ -1,12 +1,11 @@
-"""The `compile-cookbook` command."""
+"""The `compile-cookbook` command. It uses Click, since Typer cannot repeat a two-value option."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 from rich.console import Console
 from rich.table import Table
 
@@ -15,13 +14,6 @@ from .errors import UsageError
 from .machine import Machine
 from .settings import writable_directory
 from .status import Status, gravest
-
-app = typer.Typer(
-    help="Where torch.compile goes in distributed training, proved by running it.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -34,10 +26,23 @@ def _usage_errors() -> Iterator[None]:
         yield
     except UsageError as error:
         _console(stderr=True).print(f"Error: {error}")
-        raise typer.Exit(Status.USAGE) from None
+        raise SystemExit(Status.USAGE) from None
 
 
-@app.command("list")
+def _interrupt(signum: int, frame: object) -> None:
+    raise SystemExit(128 + signum)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="compile-cookbook")
+def main() -> None:
+    """Where torch.compile goes in distributed training, proved by running it."""
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signum == signal.SIGINT or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
+            signal.signal(signum, _interrupt)
+
+
+@main.command("list")
 def list_recipes() -> None:
     """Name the recipes, and say which can run on this machine."""
     machine, table = Machine.detect(), Table("Recipe", "About", "On this machine", box=None)
@@ -49,29 +54,37 @@ def list_recipes() -> None:
         except UsageError as error:
             here = f"does not run: {error}"
         table.add_row(recipe.name, recipe.title, here)
-    _console().print(table)
+    _console().print(table, soft_wrap=False)
 
 
-@app.command()
-def run(
-    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Recipes, as in `list`.")],
-    parameters: Annotated[
-        list[str] | None,
-        typer.Option("-p", "--parameter", metavar="KEY VALUE", help="A notebook parameter."),
-    ] = None,
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Gets a new folder for each recipe.")
-    ] = Path("cookbook-runs"),
-) -> None:
-    """Execute recipes through papermill.
+@main.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option(
+    "-p",
+    "--parameter",
+    "pairs",
+    nargs=2,
+    multiple=True,
+    metavar="KEY VALUE",
+    help="Set a notebook parameter, such as world_size or backend. May be repeated.",
+)
+@click.option(
+    "--out",
+    metavar="DIR",
+    default="cookbook-runs",
+    show_default=True,
+    help="Gets a new folder for each recipe, with the executed notebook, results and logs.",
+)
+def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) -> None:
+    """Execute recipes through papermill. `list` names them.
 
     Exit status: 0 all passed, 1 a check failed, 2 wrong usage, 3 something could not be judged.
     """
+    parameters = dict(pairs)
     with _usage_errors():
-        values: dict[str, str] = dict(parameters or [])  # type: ignore[arg-type]
         chosen = [recipes.find(name) for name in names]
-        all_settings = [recipe.settings(values) for recipe in chosen]
-        out = writable_directory("--out", out)
+        all_settings = [recipe.settings(parameters) for recipe in chosen]
+        directory: Path = writable_directory("--out", out)
         from .workloads import resolve
 
         for settings in all_settings:
@@ -79,20 +92,5 @@ def run(
             resolve(settings.model)
     from .run import run_recipe
 
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signum == signal.SIGINT or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
-            signal.signal(signum, _interrupt)
-    raise typer.Exit(gravest([run_recipe(recipe, values, out, _console()) for recipe in chosen]))
-
-
-def _interrupt(signum: int, frame: object) -> None:
-    raise SystemExit(128 + signum)
-
-
-def main() -> None:
-    command = typer.main.get_command(app)
-    # Typer cannot declare an option that both repeats and takes two values.
-    for parameter in command.commands["run"].params:  # type: ignore[attr-defined]
-        if parameter.name == "parameters":
-            parameter.nargs = 2
-    command()
+    statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]
+    raise SystemExit(gravest(statuses))

@@ -81,6 +81,12 @@ def _death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Fail
     return Failure(rank, summary, f"{log_tail}\n{directory.text('stack', rank)}".strip())
 
 
+def _main_thread_first(dump: str) -> str:
+    """faulthandler lists the oldest thread last, and native threads with no frames among them."""
+    threads = [thread.strip() for thread in dump.split("\n\n") if "File " in thread]
+    return "\n\n".join(reversed(threads)) or "It gave no stack."
+
+
 def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> list[Failure]:
     running = [rank for rank, process in ranks.items() if is_alive(process)]
     for rank in running:
@@ -89,7 +95,7 @@ def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> lis
     wait_until(lambda: all(directory.text("stack", rank) for rank in running), 3.0)
     time.sleep(0.1)  # A stack is written line by line.
     stuck = [
-        Failure(rank, "was still running", directory.text("stack", rank) or "It gave no stack.")
+        Failure(rank, "was still running", _main_thread_first(directory.text("stack", rank)))
         for rank in running
     ]
     return stuck + [Failure(rank, "had finished", "") for rank in ranks if rank not in running]

@@ -2,12 +2,13 @@
 
 import io
 import linecache
+import marshal
 import os
 import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +23,9 @@ class _Pickler(cloudpickle.Pickler):
         # module type, which cloudpickle does not know. Any cell that names one would fail.
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             return pkgutil.resolve_name, (value.__name__,)
+        # cloudpickle erases the file name, which tracebacks and graph breaks need.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

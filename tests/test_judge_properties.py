@@ -1,0 +1,176 @@
+"""Seeded property tests of the judge's pure functions."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from compile_cookbook.judge import measure
+from compile_cookbook.judge.measure import FULL_PRECISION, LOW_PRECISION, Gauge
+from compile_cookbook.judge.verdict import (
+    Evidence,
+    RunEvidence,
+    decide,
+    first_finding,
+    worst_by_step,
+)
+from compile_cookbook.result import Comparison, Failure, RankFacts
+
+
+@st.composite
+def tensors(draw):
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    shape = draw(st.lists(st.integers(2, 6), min_size=1, max_size=3))
+    scale = 10.0 ** draw(st.integers(-12, 12))
+    return scale * torch.randn(shape, generator=generator, dtype=torch.float64)
+
+
+def judged(actual, expected, rounding=0.0):
+    gauge = measure.gauges({"w": measure.rms(expected)}, {"w": rounding}, FULL_PRECISION)["w"]
+    return measure.compare(1, 0, "gradient", "w", actual, expected, gauge)
+
+
+limits = st.sampled_from([FULL_PRECISION, LOW_PRECISION])
+magnitudes = st.floats(1e-9, 1e9)
+
+
+@given(tensors())
+def test_float32_rounding_passes_at_any_scale(tensor):
+    assert judged(tensor, tensor).error == 0
+    assert not judged(tensor.float(), tensor).failed
+
+
+@given(tensors(), st.floats(1e-3, 10), st.sampled_from([-1, 1]))
+def test_a_thousandth_fails_at_any_scale_and_its_factor_is_found(tensor, amount, sign):
+    row = judged(tensor * (1 + sign * amount), tensor)
+    assert row.failed
+    assert row.error == pytest.approx(amount)
+    assert row.scale == pytest.approx(1 + sign * amount, abs=1e-9)
+
+
+@given(tensors(), st.sampled_from([math.nan, math.inf, -math.inf]), st.data(), magnitudes)
+def test_one_non_finite_element_fails_whatever_the_allowance(tensor, bad, data, rounding):
+    broken = tensor.clone()
+    broken.view(-1)[data.draw(st.integers(0, tensor.numel() - 1))] = bad
+    assert judged(broken, tensor, rounding).problem == "is not finite"
+    assert not judged(tensor, broken).judgeable
+
+
+@given(tensors())
+def test_none_and_other_shapes_are_findings(tensor):
+    gauge = Gauge(1.0, 1e-3, True)
+    assert judged(None, tensor).failed
+    assert judged(tensor[None], tensor).failed
+    assert measure.compare(1, 0, "gradient", "w", tensor, None, gauge).failed
+    assert not measure.compare(1, 0, "gradient", "w", None, None, gauge).failed
+
+
+@given(st.lists(tensors(), min_size=1, max_size=4))
+def test_pooled_rms_is_the_rms_of_everything(parts):
+    pooled = measure.pooled_rms((measure.rms(part), part.numel()) for part in parts)
+    assert pooled == pytest.approx(measure.rms(torch.cat([part.flatten() for part in parts])))
+
+
+@given(st.dictionaries(st.text(), st.tuples(magnitudes, st.integers(1, 999)), min_size=1), limits)
+def test_no_size_shrinks_or_vanishes(sizes, limits):
+    sizes = {**sizes, "a true zero": (0.0, 4)}
+    whole = measure.pooled_rms(sizes.values())
+    found = measure.reference_sizes(sizes, limits)
+    assert found["a true zero"] == whole
+    for name, (size, _) in sizes.items():
+        assert max(size, limits.least_size * whole) <= found[name] <= max(size, whole)
+
+
+@given(st.lists(st.floats(0, 10), min_size=1, max_size=9), st.floats(1, 100), limits)
+def test_the_allowance_has_a_floor_a_cap_and_grows_with_rounding(errors, factor, limits):
+    rounding = {str(index): error for index, error in enumerate(errors)}
+    sizes = dict.fromkeys(rounding, 1.0)
+    more = measure.gauges(sizes, {name: e * factor for name, e in rounding.items()}, limits)
+    for name, gauge in measure.gauges(sizes, rounding, limits).items():
+        assert max(limits.floor, rounding[name]) <= gauge.allowance <= more[name].allowance
+        assert gauge.judgeable == (gauge.allowance <= limits.cap)
+
+
+@given(st.sets(st.text()), st.sets(st.text()))
+def test_every_name_that_one_side_lacks_is_a_finding(have, want):
+    rows = measure.compare_names(1, 0, "gradient", have, want)
+    assert {row.name for row in rows} == have ^ want
+    assert all(row.failed for row in rows)
+
+
+STEPS, RANKS = 3, 2
+FACTS = RankFacts(compiled_share=1.0, graphs=1, losses=[3.0, 2.0, 1.0])
+CLEAN = [
+    Comparison(step, rank, "gradient", "w", 0.0, 1e-4)
+    for step in range(1, STEPS + 1)
+    for rank in range(RANKS)
+]
+CONTROL = RunEvidence([replace(FACTS, graphs=0, compiled_share=0.0)] * RANKS, CLEAN)
+rows = st.builds(
+    Comparison,
+    step=st.integers(1, STEPS),
+    rank=st.integers(0, RANKS - 1),
+    kind=st.sampled_from(["loss", "gradient", "update", "buffer", "replica"]),
+    name=st.sampled_from("abc"),
+    error=st.sampled_from([0.0, 1e-5, 1e-4, 1e-2, math.inf]),
+    allowance=st.just(1e-4),
+    judgeable=st.booleans(),
+    problem=st.sampled_from([None, None, None, "is None"]),
+)
+
+
+def evidence(comparisons, facts=(FACTS,) * RANKS, control=CONTROL, **more):
+    return Evidence(STEPS, 60, RunEvidence(list(facts), comparisons, **more), control)
+
+
+@given(st.lists(rows, max_size=4), st.lists(st.booleans(), min_size=RANKS, max_size=RANKS))
+def test_a_pass_needs_all_of_its_conditions(extra, compiled):
+    facts = [replace(FACTS, compiled_share=float(ran), graphs=int(ran)) for ran in compiled]
+    verdict = decide(evidence(CLEAN + extra, facts)).verdict
+    if any(row.problem or row.error > row.allowance for row in extra):
+        assert verdict == "mismatch"
+    elif not all(row.judgeable for row in extra):
+        assert verdict == "inconclusive"
+    else:
+        assert verdict == ("pass" if all(compiled) else "not_compiled")
+
+
+@given(st.sets(st.sampled_from(CLEAN), max_size=len(CLEAN) - 1))
+def test_a_gap_in_the_comparisons_is_never_a_pass(some):
+    assert decide(evidence(list(some))).verdict == "inconclusive"
+
+
+@given(st.lists(rows), st.randoms())
+def test_the_culprit_is_the_earliest_in_any_order(found, random):
+    culprit = first_finding(found)
+    other = first_finding(random.sample(found, len(found)))
+    assert (culprit is None) == (other is None) == (not any(row.failed for row in found))
+    if culprit:
+        assert (culprit.step, culprit.kind, culprit.rank) == (other.step, other.kind, other.rank)
+        assert culprit.step == min(row.step for row in found if row.failed)
+
+
+@given(st.lists(rows))
+def test_the_summary_hides_no_failure(found):
+    failing = {(row.step, row.kind) for row in found if row.failed}
+    assert {(row.step, row.kind) for row in worst_by_step(found) if row.failed} == failing
+
+
+@given(st.lists(rows), st.booleans(), st.text())
+def test_a_failed_rank_outranks_the_numbers(found, timed_out, message):
+    failures = [Failure(1, f"ValueError: {message}", "a stack")]
+    decision = decide(evidence(CLEAN + found, failures=failures, timed_out=timed_out))
+    assert decision.verdict == ("timeout" if timed_out else "error")
+    assert "rank 1" in decision.reason
+    assert "\n" not in decision.reason
+
+
+@given(st.integers(1, STEPS), st.integers(1, STEPS))
+def test_the_control_shares_the_blame_only_if_it_is_wrong_as_early(step, control_step):
+    wrong = Comparison(step, 0, "gradient", "w", 1.0, 1e-4)
+    control = replace(CONTROL, comparisons=[*CLEAN, replace(wrong, step=control_step)])
+    decision = decide(evidence([*CLEAN, wrong], control=control))
+    assert decision.without_compile_too == (control_step <= step)

@@ -1,0 +1,84 @@
+"""The committed notebooks are complete recipe pages. nbval, not this file, runs them."""
+
+import ast
+import re
+from dataclasses import asdict
+
+import nbformat
+import pytest
+
+from compile_cookbook.recipes import all_recipes
+from compile_cookbook.settings import Settings
+
+VERDICT_CELL = "# NBVAL_CHECK_OUTPUT\n"
+
+
+@pytest.fixture(params=all_recipes().values(), ids=all_recipes())
+def recipe(request):
+    return request.param
+
+
+@pytest.fixture
+def cells(recipe):
+    return nbformat.read(recipe.path, as_version=4).cells
+
+
+def code(cells):
+    return [cell for cell in cells if cell.cell_type == "code"]
+
+
+def checks(cell):
+    calls = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Call))
+    return [call for call in calls if ast.unparse(call.func) == "book.check"]
+
+
+def is_recommended(call):
+    return not any(k.arg == "recommended" and not k.value.value for k in call.keywords)
+
+
+def test_every_check_is_followed_by_its_verdict_cell(cells):
+    names = []
+    for cell, following in zip(code(cells), [*code(cells)[1:], None], strict=True):
+        if calls := checks(cell):
+            assert following.source.startswith(VERDICT_CELL), cell.source
+            assert following.metadata.tags == ["verdict"]
+            printed = "".join(output.text for output in following.outputs).splitlines()
+            for call, line in zip(calls, printed, strict=True):
+                names.append(call.args[0].value)
+                verdict = "pass" if is_recommended(call) else r"\w+"
+                assert re.fullmatch(f"{names[-1]}: {verdict}", line)
+                assert any(o.data["text/plain"].startswith(line) for o in cell.outputs)
+    assert len(set(names)) == len(names) > 0
+
+
+def test_the_lines_to_copy_are_the_lines_that_ran(cells):
+    def lines(source):
+        source = re.sub(r"(, )?backend=job\.backend, mode=job\.mode", "", source)
+        source = source.replace("job.optimize_ddp", "True").replace(", **ddp_options", "")
+        return "".join(f"\n{line.strip()}" for line in source.splitlines() if line.strip()) + "\n"
+
+    (snippet,) = re.findall(r"```python\n(.*?)```", cells[0].source, re.DOTALL)
+    first = next(index for index, cell in enumerate(code(cells)) if checks(cell))
+    assert is_recommended(checks(code(cells)[first])[0])
+    assert any(lines(snippet) in lines(cell.source) for cell in code(cells)[: first + 1])
+
+
+def test_the_parameters_are_the_standard_ones(recipe):
+    assert recipe.defaults | {"world_size": 2} == asdict(Settings())
+
+
+def test_the_outputs_come_from_one_whole_run(cells):
+    assert [cell.execution_count for cell in code(cells)] == list(range(1, len(code(cells)) + 1))
+    outputs = [output for cell in code(cells) for output in cell.outputs]
+    assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
+
+
+def test_the_outputs_are_from_the_pinned_torch(recipe, root):
+    (pinned,) = re.findall(r"^torch==(\S+)", (root / "requirements.txt").read_text(), re.MULTILINE)
+    assert set(re.findall(r", torch (\d[\d.]+\d)", recipe.path.read_text())) == {pinned}
+
+
+def test_the_file_is_small_and_names_no_local_path(recipe):
+    text = recipe.path.read_text()
+    assert len(text) < 400_000
+    assert not re.search(r"/(?:work|root|home|tmp|opt|Users)/[\w.-]+", text)

@@ -1,0 +1,157 @@
+"""What is reported about compilation must be what happened, and watching must not change it."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from compile_cookbook.launch.client import Launcher
+from compile_cookbook.observe import structure
+from compile_cookbook.observe.store import Run
+from training import Net, check, compile_then_wrap, points, tiny, train
+
+
+class Breaks(nn.Module):
+    def forward(self, x):
+        x = x.sin()
+        print("a side effect")
+        return x.cos()
+
+
+def dynamo_counts():
+    counters = torch._dynamo.utils.counters
+    return dict(counters["stats"]), dict(counters["graph_break"])
+
+
+def test_observing_changes_no_graph_and_adds_no_break():
+    def unobserved():
+        dist.init_process_group("gloo")
+        model = DDP(torch.compile(Net(Breaks), backend="aot_eager"))
+        for index in range(4):
+            model(points(index, 8)[0]).sum().backward()
+        return dynamo_counts()
+
+    def observed(job):
+        train(job)
+        return dynamo_counts()
+
+    with Launcher() as launcher:
+        expected = launcher.run(unobserved, 2, timeout=120).values
+    result = check(observed, settings={"model": tiny(partial(Net, Breaks))})
+    assert result.returned == expected
+    assert result.compiled_graphs == [expected[0][0]["unique_graphs"]] * 2
+    assert result.compiled_graphs[0] > 1
+    assert any(
+        "test_observer.py" in b.where and "print" in b.reason for b in result.ranks[0].breaks
+    )
+
+
+def test_a_compiled_loss_is_not_the_model():
+    def loss_only(job):
+        job.loss = torch.compile(
+            lambda out, y: nn.functional.cross_entropy(out, y), backend="eager"
+        )
+        train(job, prepare=lambda model, job: DDP(model))
+
+    result = check(loss_only)
+    assert (result.verdict, result.compiled_graphs) == ("not_compiled", [1, 1])
+
+
+def test_a_compiled_validation_pass_is_not_training():
+    @torch.no_grad()
+    def validate(model, job, step):
+        torch.compile(model, backend="eager")(torch.ones(2, 16))
+
+    result = check(prepare=lambda model, job: DDP(model), before_step=validate)
+    assert (result.verdict, result.compiled_graphs) == ("not_compiled", [0, 0])
+
+
+def test_a_warm_up_call_is_not_training():
+    def warmed(model, job):
+        torch.compile(model, backend="eager")(torch.ones(2, 16))
+        return DDP(model)
+
+    assert check(prepare=warmed).verdict == "not_compiled"
+
+
+def test_the_share_of_compiled_parameters():
+    def one_layer(model, job):
+        model.second = torch.compile(model.second, backend=job.backend)
+        return DDP(model)
+
+    facts = check(prepare=one_layer).ranks[1]
+    assert facts.compiled_share == pytest.approx(33 * 32 / (17 * 32 + 33 * 32 + 33 * 4))
+    assert facts.nesting == "DistributedDataParallel(Net[1 × OptimizedModule(Linear)])"
+
+
+def test_a_copy_of_the_model_is_followed():
+    result = check(prepare=lambda model, job: compile_then_wrap(copy.deepcopy(model), job))
+    assert (result.verdict, result.ranks[0].compiled_share) == ("pass", 1.0)
+
+
+def test_recompiles_have_a_step_and_a_reason():
+    growing = replace(tiny(), batch=lambda index, size: points(index, size + (index >= 4)))
+    (recompile,) = check(settings={"model": growing}).ranks[0].recompiles
+    assert (recompile.step, recompile.function) == (3, "forward")
+    assert "size mismatch" in recompile.reason
+
+
+def test_steps_that_fall_back_to_eager_are_reported():
+    def give_up(model, job, step):
+        if step == 2:
+            torch.compiler.set_stance("force_eager")
+
+    assert "Rank 0 ran step 3, 4 uncompiled." in check(after_step=give_up).notes
+
+
+def test_bucket_tables_hold_every_parameter_once():
+    def wide():
+        return nn.Sequential(nn.Linear(16, 600), nn.Linear(600, 600), nn.Linear(600, 4))
+
+    sizes = {name: parameter.nbytes for name, parameter in wide().named_parameters()}
+    result = check(settings={"model": tiny(wide)})
+    (split,) = result.ranks[0].splits
+    assert [bucket.parameters[0] for bucket in split] == ["2.weight", "0.weight"]
+    for buckets in (split, result.ranks[0].ddp_buckets):
+        assert sorted(name for bucket in buckets for name in bucket.parameters) == sorted(sizes)
+        assert all(b.bytes == sum(sizes[name] for name in b.parameters) for b in buckets)
+    assert result.compiled_graphs == [2, 2]
+
+    off = check(settings={"model": tiny(wide), "optimize_ddp": "off"})
+    assert (off.compiled_graphs, off.ranks[0].splits) == ([1, 1], [])
+
+
+def test_a_child_called_module_keeps_its_name():
+    model = nn.ModuleDict({"module": nn.Linear(2, 2)})
+    assert list(structure.parameters(model)) == ["module.weight", "module.bias"]
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        torch.arange(6.0).reshape(2, 3).T,
+        torch.tensor(3),
+        torch.ones(1, dtype=torch.bfloat16).expand(4),
+        torch.tensor([True, False]),
+        torch.empty(0, 3),
+        torch.eye(3).to_sparse(),
+    ],
+)
+def test_the_store_gives_back_what_it_took(tensor, tmp_path):
+    loaded = Run(tmp_path, "subject").store(tensor).load()
+    assert loaded.dtype == tensor.dtype
+    assert torch.equal(loaded, tensor.to_dense())
+
+
+def test_the_store_keeps_equal_tensors_once_and_copies_at_once(tmp_path):
+    run, tensor = Run(tmp_path, "subject"), torch.ones(5)
+    first, second = run.store(tensor), run.store(tensor.clone())
+    tensor.zero_()
+    assert first == second != run.store(tensor)
+    assert first.load().sum() == 5
+    assert len(list((tmp_path / "tensors").iterdir())) == 2
