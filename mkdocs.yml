@@ -1,0 +1,58 @@
+site_name: Compile Cookbook
+site_description: Where torch.compile goes in distributed PyTorch training, proved by running it
+dev_addr: 127.0.0.1:8000
+watch: [notebooks]
+
+nav:
+  - Home: index.md
+  - getting-started.md
+  - DDP:
+      - Which order: notebooks/ddp/ddp.ipynb
+      - DDPOptimizer: notebooks/ddp/ddp_optimizer.ipynb
+      - A real training loop: notebooks/ddp/training_loop.ipynb
+  - Reference:
+      - parity.md
+      - results.md
+      - launcher.md
+      - adding-a-recipe.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: blue grey
+      toggle: { icon: material/weather-night, name: Switch to the dark theme }
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: blue grey
+      toggle: { icon: material/weather-sunny, name: Switch to the light theme }
+
+extra_css: [assets/site.css]
+hooks: [tools/site_hooks.py]
+
+plugins:
+  - search
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      include_source: true
+      execute: false
+      ignore_h1_titles: true
+      cache: false
+      no_prompt: true
+      remove_tag_config:
+        remove_cell_tags: [verdict] # They repeat the report above them, for nbval.
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn

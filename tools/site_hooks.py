@@ -1,0 +1,114 @@
+"""MkDocs hooks that make a notebook read like any other page.
+
+mkdocs-jupyter wraps each notebook in 600 kB of JupyterLab's styles and scripts, with a palette and
+copy buttons of its own. These hooks keep only the prose, code and outputs, in the markup that the
+theme already styles. They also resolve links between files, which work in Jupyter as written.
+"""
+
+import json
+import logging
+import posixpath
+from html import escape
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from bs4 import BeautifulSoup, Tag
+from markdown.extensions.toc import nest_toc_tokens, slugify, unique
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import Files
+from mkdocs.structure.pages import Page
+from mkdocs.structure.toc import TableOfContents, get_toc
+from mkdocs.utils import get_relative_url
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+
+log = logging.getLogger("mkdocs.hooks.notebooks")
+
+_PARTS = ".jp-MarkdownOutput, .highlight-ipynb, .jp-OutputArea-output"
+_anchor_links: list[tuple[Page, str, Page, str]] = []
+
+
+def _code(block: Tag) -> str:
+    source = block.get_text()
+    language = "diff" if source.startswith(("-", "+")) else "python"
+    coloured = highlight(source, get_lexer_by_name(language), HtmlFormatter(nowrap=True))
+    return f'<div class="highlight"><pre><code>{coloured}</code></pre></div>'
+
+
+def _part(part: Tag) -> str:
+    classes = part.get_attribute_list("class")
+    if "highlight-ipynb" in classes:
+        return _code(part)
+    if "jp-OutputArea-output" in classes:
+        for plot in part.select("svg"):
+            plot["data-search-exclude"] = ""
+        return f'<div class="cell-output">{part.decode_contents()}</div>'
+    for block in part.select("div.highlight"):
+        block.replace_with(BeautifulSoup(_code(block), "html.parser"))
+    return part.decode_contents()
+
+
+def _table_of_contents(soup: BeautifulSoup) -> TableOfContents:
+    """Give headings the anchors that Markdown pages have. The plugin drops `code` from titles."""
+    tokens: list[dict[str, object]] = []
+    taken: set[str] = set()
+    for heading in soup.select("h1, h2, h3"):
+        link = heading.select("a.anchor-link")[0].extract()
+        title = heading.get_text()
+        heading["id"] = anchor = unique(slugify(title, "-"), taken)
+        link["class"], link["href"] = "headerlink", f"#{anchor}"
+        heading.append(link)
+        tokens.append({"level": int(heading.name[1]), "id": anchor, "name": escape(title)})
+    return get_toc(nest_toc_tokens(tokens))
+
+
+def _resolve_links(soup: BeautifulSoup, page: Page, files: Files) -> None:
+    for link in soup.select("a[href]"):
+        href = str(link["href"])
+        url = urlsplit(href)
+        if url.scheme:
+            continue
+        path = posixpath.join(posixpath.dirname(page.file.src_uri), url.path)
+        path = posixpath.normpath(path).removeprefix("docs/") if url.path else page.file.src_uri
+        target = files.get_file_from_path(path)
+        if target is None or target.page is None:
+            log.warning("%s links to %s, which is not a page", page.file.src_uri, href)
+            continue
+        link["href"] = url._replace(path=get_relative_url(target.url, page.url)).geturl()
+        if url.fragment:
+            _anchor_links.append((page, href, target.page, url.fragment))
+
+
+def _provenance(page: Page) -> str:
+    """Where the stored outputs came from, as the notebook's own set-up cell printed it."""
+    notebook = Path(str(page.file.abs_src_path))
+    cells = json.loads(notebook.read_bytes())["cells"]
+    outputs = (cell.get("outputs") for cell in cells if "Cookbook." in "".join(cell["source"]))
+    lines = "".join(next(outputs)[-1]["data"]["text/plain"]).splitlines()
+    return (
+        f'<p class="provenance">The outputs on this page: {escape("; ".join(lines))}. '
+        f'<a href="{escape(notebook.name)}" download>Download the notebook</a></p>'
+    )
+
+
+def on_pre_build(config: MkDocsConfig) -> None:
+    _anchor_links.clear()
+
+
+def on_page_content(html: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    if not page.file.src_uri.endswith(".ipynb"):
+        return html
+    parts = BeautifulSoup(html, "html.parser").select(_PARTS)
+    soup = BeautifulSoup("\n".join(map(_part, parts)), "html.parser")
+    page.toc = _table_of_contents(soup)
+    _resolve_links(soup, page, files)
+    soup.select("h2")[0].insert_before(BeautifulSoup(_provenance(page), "html.parser"))
+    page.present_anchor_ids = {str(element["id"]) for element in soup.select("[id]")}
+    return str(soup)
+
+
+def on_post_build(config: MkDocsConfig) -> None:
+    for page, href, target, anchor in _anchor_links:
+        if anchor not in (target.present_anchor_ids or ()):
+            log.warning("%s links to %s, which has no such heading", page.file.src_uri, href)
