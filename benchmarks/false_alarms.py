@@ -4,6 +4,7 @@ import argparse
 import itertools
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from common import publish, train
 from compile_cookbook import Cookbook
 from compile_cookbook.workloads import small_transformer
 
-OPTIMIZERS = {
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "SGD": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
     "AdamW": partial(torch.optim.AdamW, lr=3e-3),
 }
