@@ -20,7 +20,7 @@ TWO_GPUS = replace(LAPTOP, gpus=2)
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
-        ("world_sise", 2, "Did you mean world_size.*Valid values: world_size, backend"),
+        ("world_sise", 2, "Did you mean world_size.*Valid values: world_size, tp_size, backend"),
         ("world_size", 0, "1 or more"),
         ("world_size", -1, "1 or more"),
         ("world_size", 1.5, "whole number"),

@@ -49,6 +49,9 @@ def test_list(tmp_path):
         (["ddp", "-p", "world_size", "-1"], "1 or more"),
         (["ddp", "-p", "backend", "nccl"], "dist_backend"),
         (["ddp", "-p", "device", "cuda"], "needs a GPU"),
+        (["fsdp_tp", "-p", "world_size", "3"], "World sizes that fit: 2, 4, 6, 8"),
+        (["ddp_tp", "-p", "world_size", "6", "-p", "tp_size", "3"], "tp_size that fit: 1, 2, 4"),
+        (["ddp", "-p", "tp_size", "2"], "Unknown parameter 'tp_size'"),
         (["ddp", "-p", "steps"], "requires 2 arguments"),
         (["ddp", "--out", __file__], "is a file"),
     ],
@@ -94,6 +97,15 @@ def test_two_commands_at_once_each_get_their_own_status_and_folder(tmp_path, mar
     assert all((folder / "ddp.ipynb").exists() for folder in folders)
     assert len(list((tmp_path / "kept").glob("*.json"))) == 2
     assert_nothing_left(marked_env)
+
+
+@pytest.mark.slow
+def test_a_refusal_from_inside_the_notebook_is_wrong_usage_too(tmp_path, marked_env):
+    arguments = ["run", "tensor_parallel", "-p", "world_size", "3"]
+    status, output = cookbook(*arguments, cwd=tmp_path, env=marked_env)
+    assert status == 2, output
+    assert "Values of world_size that fit: 1, 2, 4" in output
+    assert list(tmp_path.rglob("*.json")) == []
 
 
 @pytest.mark.slow

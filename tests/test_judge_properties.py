@@ -123,7 +123,7 @@ rows = st.builds(
 
 
 def evidence(comparisons, facts=(FACTS,) * RANKS, control=CONTROL, **more):
-    return Evidence(STEPS, 60, RunEvidence(list(facts), comparisons, **more), control)
+    return Evidence([STEPS] * RANKS, 60, RunEvidence(list(facts), comparisons, **more), control)
 
 
 @given(st.lists(rows, max_size=4), st.lists(st.booleans(), min_size=RANKS, max_size=RANKS))

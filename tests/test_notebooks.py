@@ -54,6 +54,7 @@ def test_every_check_is_followed_by_its_verdict_cell(cells):
 def test_the_lines_to_copy_are_the_lines_that_ran(cells):
     def lines(source):
         source = re.sub(r"(, )?backend=job\.backend, mode=job\.mode", "", source)
+        source = source.replace("(, ", "(")
         source = source.replace("job.optimize_ddp", "True").replace(", **ddp_options", "")
         return "".join(f"\n{line.strip()}" for line in source.splitlines() if line.strip()) + "\n"
 
@@ -64,7 +65,7 @@ def test_the_lines_to_copy_are_the_lines_that_ran(cells):
 
 
 def test_the_parameters_are_the_standard_ones(recipe):
-    assert recipe.defaults | {"world_size": 2} == asdict(Settings())
+    assert recipe.defaults | {"world_size": 2, "tp_size": 1} == asdict(Settings())
 
 
 def test_the_outputs_come_from_one_whole_run(cells):

@@ -51,6 +51,18 @@ def test_observing_changes_no_graph_and_adds_no_break():
     )
 
 
+def test_a_break_in_a_loop_is_reported_with_the_function_that_it_leaves_eager():
+    class Loops(nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                x = x.sin()
+                print("a side effect")
+            return x
+
+    breaks = check(settings={"model": tiny(partial(Net, Loops))}).ranks[0].breaks
+    assert any(b.left_eager == "forward" and "print" in b.reason for b in breaks)
+
+
 def test_a_compiled_loss_is_not_the_model():
     def loss_only(job):
         job.loss = torch.compile(

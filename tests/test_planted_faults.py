@@ -8,15 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from training import Net, check, compile_then_wrap, sgd, tiny, train
-
-
-def culprit(result):
-    assert result.verdict == "mismatch", repr(result)
-    found = result.culprit
-    assert f"step {found.step} on rank {found.rank}" in result.reason
-    assert found.name in result.reason
-    return found.step, found.rank, found.kind, found.name
+from training import Net, check, compile_then_wrap, culprit, sgd, tiny, train
 
 
 def scale(factor, when=lambda job, step: True):

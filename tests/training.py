@@ -66,3 +66,11 @@ def check(function=train, *, settings=None, **options):
     """Check `function(job, **options)` on two CPU ranks, as a variant, so that it never raises."""
     book = Cookbook("tests", device="cpu", backend="aot_eager", steps=4, model=tiny(), timeout=120)
     return book.check("case", partial(function, **options), recommended=False, **(settings or {}))
+
+
+def culprit(result):
+    assert result.verdict == "mismatch", repr(result)
+    found = result.culprit
+    assert f"step {found.step} on rank {found.rank}" in result.reason
+    assert found.name in result.reason
+    return found.step, found.rank, found.kind, found.name

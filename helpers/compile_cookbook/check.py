@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from . import runs, workloads
+from . import runs
 from .errors import UsageError
 from .job import Job
 from .judge.audit import Audit
@@ -14,80 +14,102 @@ from .launch.client import Launcher
 from .launch.protocol import Outcome
 from .machine import Machine, versions
 from .observe.store import Run
-from .plan import Plan
-from .result import Comparison, Result
+from .plan import Loop, Plan
+from .report.notes import notes
+from .result import Comparison, RankFacts, Result, Verdict
 from .settings import Settings
+from .workloads import Workload
 
 
-def run_check(
-    train: Callable[[Job], object],
-    settings: Settings,
-    *,
-    name: str,
-    recipe: str,
-    recommended: bool,
-    accumulate: int,
-    clip_norm: float | None,
-    on_status: Callable[[str], None],
-) -> Result:
-    started, machine = time.monotonic(), Machine.detect()
-    settings, workload = machine.place(settings), workloads.resolve(settings.model)
-    ranks = settings.world_size
+@dataclass(frozen=True)
+class Check:
+    name: str
+    recipe: str
+    recommended: bool
+    train: Callable[[Job], object]
+    settings: Settings
+    workload: Workload
+    loop: Loop
+
+    def result(self, verdict: Verdict, reason: str, hardware: str) -> Result:
+        """A result that says what was asked for, and nothing yet of what was seen."""
+        settings = self.settings
+        return Result(
+            name=self.name,
+            recipe=self.recipe,
+            recommended=self.recommended,
+            verdict=verdict,
+            reason=reason,
+            world_size=settings.world_size,
+            tp_size=settings.tp_size,
+            backend=settings.backend,
+            optimize_ddp=settings.optimize_ddp,
+            device=settings.device,
+            dist_backend=settings.dist_backend,
+            mode=settings.mode,
+            model=settings.model if isinstance(settings.model, str) else self.workload.name,
+            precision=settings.precision,
+            steps=settings.steps,
+            batch_size=settings.batch_size or self.workload.batch_size,
+            seed=settings.seed,
+            hardware=hardware,
+            versions=versions(),
+        )
+
+
+def run_check(check: Check, machine: Machine, on_status: Callable[[str], None]) -> Result:
+    """`check.settings` must have been placed on `machine`."""
+    started, settings = time.monotonic(), check.settings
     with Launcher(use_gpus=settings.device == "cuda") as launcher:
+        plan = Plan(settings, check.workload, launcher.scratch, check.loop)
+        most_ranks = max(stage.world_size for stage in plan.stages)
 
-        def launch(stage: str, function: Callable[[], object], processes: int) -> Outcome:
+        def launch(label: str, function: Callable[[], object], processes: int) -> Outcome:
             return launcher.run(
                 function,
                 processes,
                 timeout=settings.timeout,
-                threads=max(1, machine.cores // ranks),
-                on_status=lambda status: on_status(f"{stage}: {status}"),
+                threads=max(1, machine.cores // most_ranks),
+                on_status=lambda status: on_status(f"{label}: {status}"),
             )
 
-        plan = Plan(settings, workload, launcher.scratch, accumulate, clip_norm)
-        survey = _require_survey(launch("trying the workload", partial(runs.survey, plan), 1))
-        machine.require_room(settings, survey.model_bytes)
-        plan = replace(plan, random=survey.random)
+        def train(label: str, *, control: bool) -> Outcome:
+            """Each stage on new ranks. Logs add up, and the rest is the last stage's."""
+            logs = [""] * most_ranks
+            for stage in plan.stages:
+                on_rank = partial(runs.train_on_rank, check.train, plan, stage, control)
+                outcome = launch(label, on_rank, stage.world_size)
+                for rank, log in enumerate(outcome.logs):
+                    logs[rank] += log
+                if outcome.failures:
+                    break
+            return replace(outcome, logs=logs)
 
-        on_rank = partial(runs.train_on_rank, train, plan)
-        subject = launch("the recipe", partial(on_rank, control=False), ranks)
-        control, audited = Outcome(), Outcome(values=[Audit()])
+        survey = _require_survey(launch("trying the workload", partial(runs.survey, plan), 1))
+        machine.require_room(replace(settings, world_size=most_ranks), survey.model_bytes)
+        plan = replace(plan, random=survey.random, sizes=survey.sizes)
+
+        subject = train("the recipe", control=False)
+        control, audited = Outcome(), Outcome()
         if not subject.timed_out:
-            control = launch("without compile", partial(on_rank, control=True), ranks)
+            control = train("without compile", control=True)
         if not subject.failures:
             audited = launch("the reference", partial(runs.audit, plan), 1)
         audit: Audit = audited.values[0] if audited.values else Audit()
         evidence = Evidence(
-            settings.steps,
+            [sum(len(s.steps) for s in plan.stages if r < s.world_size) for r in range(most_ranks)],
             settings.timeout,
             _evidence(plan, "subject", subject, audit.subject),
             _evidence(plan, "control", control, audit.control),
             plan.random,
             _obstacle(audited, audit),
         )
-        last_step = Run(plan.scratch, "subject").step(0, len(evidence.subject.ranks[0].losses))
+        first_step = Run(plan.scratch, "subject").step(0, 1)
 
     decision = decide(evidence)
     outcomes = {"subject": subject, "control": control, "reference": audited}
-    return Result(
-        name=name,
-        recipe=recipe,
-        recommended=recommended,
-        verdict=decision.verdict,
-        reason=decision.reason,
-        world_size=ranks,
-        backend=settings.backend,
-        optimize_ddp=settings.optimize_ddp,
-        device=settings.device,
-        dist_backend=settings.dist_backend,
-        mode=settings.mode,
-        model=settings.model if isinstance(settings.model, str) else workload.name,
-        precision=settings.precision,
-        steps=settings.steps,
-        batch_size=plan.batch_size,
-        seed=settings.seed,
-        hardware=machine.describe(settings, survey.gpu),
-        versions=versions(),
+    return replace(
+        check.result(decision.verdict, decision.reason, machine.describe(settings, survey.gpu)),
         compiled_graphs=[facts.graphs for facts in evidence.subject.ranks],
         culprit=decision.culprit,
         without_compile_too=decision.without_compile_too,
@@ -96,8 +118,8 @@ def run_check(
         compared=len(audit.subject),
         ranks=evidence.subject.ranks,
         failures=subject.failures,
-        float32_flags=last_step.float32_flags if last_step else {},
-        notes=_notes(plan, evidence, audit),
+        float32_flags=first_step.float32_flags if first_step else {},
+        notes=notes(plan, evidence.subject.ranks, audit.nudged_steps),
         seconds=round(time.monotonic() - started, 1),
         returned=subject.values,
         logs={
@@ -120,8 +142,25 @@ def _require_survey(outcome: Outcome) -> runs.Survey:
 
 
 def _evidence(plan: Plan, name: str, outcome: Outcome, rows: list[Comparison]) -> RunEvidence:
-    facts = [Run(plan.scratch, name).facts(rank) for rank in range(plan.settings.world_size)]
-    return RunEvidence(facts, rows, outcome.failures, outcome.timed_out)
+    run, ranks = Run(plan.scratch, name), dict[int, RankFacts]()
+    for stage in plan.stages:
+        for rank in range(stage.world_size):
+            facts = run.facts(rank, stage.steps)
+            ranks[rank] = _across_restart(ranks[rank], facts) if rank in ranks else facts
+    return RunEvidence(list(ranks.values()), rows, outcome.failures, outcome.timed_out)
+
+
+def _across_restart(before: RankFacts, after: RankFacts) -> RankFacts:
+    """What the rank ended with, except that it must have compiled on both sides."""
+    if not after.losses:
+        return before
+    return replace(
+        after,
+        compiled_share=min(before.compiled_share, after.compiled_share),
+        uncompiled_steps=before.uncompiled_steps + after.uncompiled_steps,
+        recompiles=before.recompiles + after.recompiles,
+        losses=before.losses + after.losses,
+    )
 
 
 def _obstacle(audited: Outcome, audit: Audit) -> str | None:
@@ -131,29 +170,3 @@ def _obstacle(audited: Outcome, audit: Audit) -> str | None:
     if audit.subject and not audit.has_signal:
         return "Every gradient of the reference is zero, so there is nothing to compare."
     return None
-
-
-def _notes(plan: Plan, evidence: Evidence, audit: Audit) -> list[str]:
-    settings, notes = plan.settings, []
-    if plan.random:
-        notes.append(
-            "The model draws random numbers, so losses and gradients were compared with the run "
-            "without compile, not with one process: a fault that both runs share shows only if "
-            "replicas differ. Inductor's fallback_random was turned on so that both draw alike, "
-            "and the allowance comes from a calibration with dropout off."
-        )
-    if audit.nudged_steps:
-        notes.append(
-            f"At step {_listed(audit.nudged_steps)} the allowance is wider, because moving the "
-            f"weights by a few roundings changes one process's result by as much."
-        )
-    for rank, facts in enumerate(evidence.subject.ranks):
-        if facts.compiled_share and facts.uncompiled_steps:
-            notes.append(f"Rank {rank} ran step {_listed(facts.uncompiled_steps)} uncompiled.")
-    if settings.mode != "default" and settings.backend != "inductor":
-        notes.append(f"mode={settings.mode} has no effect with backend={settings.backend}.")
-    return notes
-
-
-def _listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers))

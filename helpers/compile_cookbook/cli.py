@@ -12,6 +12,7 @@ from rich.table import Table
 from . import recipes
 from .errors import UsageError
 from .machine import Machine
+from .mesh import require_fit
 from .settings import writable_directory
 from .status import Status, gravest
 
@@ -88,8 +89,8 @@ def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) ->
         from .workloads import resolve
 
         for settings in all_settings:
+            require_fit(settings, resolve(settings.model).heads)
             Machine.detect().place(settings)
-            resolve(settings.model)
     from .run import run_recipe
 
     statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]

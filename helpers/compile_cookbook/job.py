@@ -10,39 +10,47 @@ import torch
 from torch import Tensor, nn
 
 from .observe.recorder import Recorder
-from .plan import Plan
+from .plan import Plan, Stage
 
 
 class Job:
     """One rank's settings, model and data, and the `record` call that the check rests on."""
 
-    def __init__(self, plan: Plan, rank: int, device: torch.device, recorder: Recorder) -> None:
-        self._plan, self._recorder = plan, recorder
+    def __init__(
+        self, plan: Plan, stage: Stage, rank: int, device: torch.device, recorder: Recorder
+    ) -> None:
+        self._plan, self._stage, self._recorder = plan, stage, recorder
         settings = plan.settings
         self.rank = rank
-        self.world_size = settings.world_size
+        self.world_size = stage.world_size
+        self.tp_size = settings.tp_size
+        self.resumed = stage.steps.start > 1
         self.device = device
         self.dist_backend = settings.dist_backend
         self.backend = settings.backend
         self.mode = settings.mode if settings.backend == "inductor" else None
         self.optimize_ddp = settings.optimize_ddp
         self.precision = settings.precision
-        self.steps = settings.steps
-        self.accumulate = plan.accumulate
-        self.clip_norm = plan.clip_norm
+        self.steps = len(stage.steps)
+        self.accumulate = plan.loop.accumulate
+        self.clip_norm = plan.loop.clip_norm
         # Past the run's own limit, so that a collective outwaits a peer's cold compile.
         self.timeout = timedelta(seconds=settings.timeout + 60)
 
     @property
     def scratch(self) -> Path:
-        """An empty directory that the ranks of this run share."""
+        """A directory that the ranks of this run share, and that outlasts a restart."""
         path = self._recorder.run.directory / "files"
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    def model(self) -> nn.Module:
-        """A new model on this rank's device, with the same weights on every rank."""
-        model = self._plan.build_model().to(self.device)
+    def model(self, device: torch.device | str | None = None) -> nn.Module:
+        """A new model with the same weights on every rank, on this rank's device or on `device`."""
+        if str(device) == "meta":
+            with torch.device("meta"):
+                model = self._plan.build_model()
+        else:
+            model = self._plan.build_model().to(device or self.device)
         self._recorder.watch(model)
         return model
 
@@ -50,13 +58,13 @@ class Job:
         """The model's repeated blocks: what its outermost lists hold, or else its children."""
         return _listed(model) or [child for child in model.children() if _has_weights(child)]
 
-    def optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+    def optimizer(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         return self._plan.workload.optimizer(parameters)
 
     def batches(self) -> Iterator[tuple[Any, Any]]:
         """This rank's `(inputs, targets)`: `accumulate` of them for each step."""
-        for step in range(1, self.steps + 1):
-            batches = self._plan.micro_batches(step, self.rank, self.device)
+        for step in self._stage.steps[: self.steps]:
+            batches = self._plan.micro_batches(step, self._plan.data_rank(self.rank), self.device)
             self._recorder.begin_training()
             yield from batches
 

@@ -1,14 +1,18 @@
 """The computation that a check is about, in the form that every one of its runs shares."""
 
+import math
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from .errors import UsageError
 from .seeding import seeded
 from .settings import Settings
 from .torch_private import map_tensors
@@ -16,13 +20,73 @@ from .workloads import Workload
 
 
 @dataclass(frozen=True)
+class Stage:
+    """The steps that one set of processes runs. A check with a restart has two."""
+
+    steps: range
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What the training function does beyond the plain loop, for the reference to follow."""
+
+    accumulate: int = 1
+    clip_norm: float | None = None
+    param_dtype: torch.dtype | None = None
+    restart_after: int | None = None
+    restart_world_size: int | None = None
+
+    def stages(self, settings: Settings) -> list[Stage]:
+        """Also the place where a bad value is refused."""
+        for name in ("accumulate", "restart_world_size"):
+            if (value := getattr(self, name)) is not None and not (
+                type(value) is int and value > 0
+            ):
+                raise UsageError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
+            raise UsageError(f"clip_norm must be above 0, or None, not {self.clip_norm!r}.")
+        if self.param_dtype not in (None, torch.bfloat16):
+            raise UsageError(f"param_dtype must be torch.bfloat16 or None, not {self.param_dtype}.")
+        steps = range(1, settings.steps + 1)
+        if self.restart_after is None:
+            if self.restart_world_size is not None:
+                raise UsageError("restart_world_size needs restart_after.")
+            return [Stage(steps, settings.world_size)]
+        if self.restart_after not in steps[:-1]:
+            raise UsageError(
+                f"A restart needs a step before it and a step after it, but restart_after="
+                f"{self.restart_after} and steps={settings.steps}. Use steps=2 or more."
+            )
+        return [
+            Stage(steps[: self.restart_after], settings.world_size),
+            Stage(steps[self.restart_after :], self.restart_world_size or settings.world_size),
+        ]
+
+
+@dataclass(frozen=True)
 class Plan:
     settings: Settings  # With `auto` decided.
     workload: Workload
     scratch: Path
-    accumulate: int = 1
-    clip_norm: float | None = None
+    loop: Loop
+    # The survey fills these in.
     random: bool = False  # The forward pass draws random numbers.
+    sizes: Mapping[str, int] = field(default_factory=dict)  # Elements in each whole parameter.
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return self.loop.stages(self.settings)
+
+    def world_size(self, step: int) -> int:
+        return next(stage.world_size for stage in self.stages if step in stage.steps)
+
+    def data_size(self, step: int) -> int:
+        """How many different batches a step has."""
+        return self.world_size(step) // self.settings.tp_size
+
+    def data_rank(self, rank: int) -> int:
+        return rank // self.settings.tp_size
 
     @property
     def batch_size(self) -> int:
@@ -42,11 +106,11 @@ class Plan:
         with seeded(self.settings.seed, "model"):
             return self.workload.model()
 
-    def micro_batches(self, step: int, rank: int, device: torch.device) -> list[tuple[Any, Any]]:
-        """What `rank` trains on in `step`, which counts from 1."""
-        first = ((step - 1) * self.settings.world_size + rank) * self.accumulate
+    def micro_batches(self, step: int, data_rank: int, device: torch.device) -> list[Any]:
+        """What a data-parallel rank trains on in `step`, which counts from 1."""
+        first = (sum(map(self.data_size, range(1, step))) + data_rank) * self.loop.accumulate
         batches = []
-        for index in range(first, first + self.accumulate):
+        for index in range(first, first + self.loop.accumulate):
             with seeded(self.settings.seed, "batch", index):
                 batch = self.workload.batch(index, self.batch_size)
             batches.append(map_tensors(lambda tensor: tensor.to(device), batch))

@@ -59,6 +59,7 @@ class Bucket:
 class GraphBreak:
     reason: str
     where: str
+    left_eager: str | None = None  # The function that Dynamo gave up on because of it.
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class RankFacts:
 
     nesting: str = ""
     group_size: int | None = None
+    mesh: str = ""
     held_share: float = 0.0
     compiled_share: float = 0.0
     graphs: int = 0
@@ -107,6 +109,7 @@ class Result:
     seed: int
     hardware: str
     versions: dict[str, str]
+    tp_size: int = 1
     compiled_graphs: list[int] = field(default_factory=list)
     culprit: Comparison | None = None
     without_compile_too: bool | None = None
@@ -134,6 +137,11 @@ class Result:
         from .report.html import render
 
         return render(self)
+
+    @property
+    def held_share(self) -> float:
+        """The share of the parameters that a rank holds, on average."""
+        return sum(facts.held_share for facts in self.ranks) / max(1, len(self.ranks))
 
     def buckets(self) -> object:
         """A table of DDPOptimizer's pieces beside DDP's own buckets, for display."""

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from . import torch_private
 from .job import Job
 from .judge.audit import audit
+from .observe import structure
 from .observe.recorder import Recorder
 from .observe.store import Run, raw_bytes
-from .plan import Plan
+from .plan import Plan, Stage
 from .seeding import seed_all, torch_random_state
 
 __all__ = ["Survey", "audit", "survey", "train_on_rank"]
 
 
-def train_on_rank(train: Callable[[Job], object], plan: Plan, *, control: bool) -> object:
+def train_on_rank(
+    train: Callable[[Job], object], plan: Plan, stage: Stage, control: bool
+) -> object:
     rank, device = int(os.environ["RANK"]), plan.claim_device()
     # DDP reads optimize_ddp in its constructor, so it is set before the recipe starts.
     torch_private.configure_compiler(
@@ -28,16 +31,17 @@ def train_on_rank(train: Callable[[Job], object], plan: Plan, *, control: bool) 
     subject = Run(plan.scratch, "subject")
     if control:
         torch.compiler.set_stance("force_eager")
-        recorder = Recorder(plan, rank, Run(plan.scratch, "control"), follow=subject)
+        recorder = Recorder(plan, stage, rank, Run(plan.scratch, "control"), follow=subject)
     else:
-        recorder = Recorder(plan, rank, subject, follow=None)
-    seed_all(plan.settings.seed, "rank", rank)
-    return train(Job(plan, rank, device, recorder))
+        recorder = Recorder(plan, stage, rank, subject, follow=None)
+    seed_all(plan.settings.seed, "rank", plan.data_rank(rank), stage.steps.start)
+    return train(Job(plan, stage, rank, device, recorder))
 
 
 @dataclass(frozen=True)
 class Survey:
     model_bytes: int
+    sizes: dict[str, int]
     random: bool
     gpu: str | None
 
@@ -66,6 +70,7 @@ def survey(plan: Plan) -> Survey:
         raise TypeError("loss(outputs, targets) must return one number that has a gradient")
     return Survey(
         model_bytes=sum(parameter.nbytes for parameter in model.parameters()),
+        sizes={name: tensor.numel() for name, tensor in structure.parameters(model).items()},
         random=not all(map(torch.equal, state, torch_random_state())),
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )

@@ -18,6 +18,7 @@ _SWITCH = {
 @dataclass(frozen=True)
 class Settings:
     world_size: int = 2
+    tp_size: int = 1  # Consecutive ranks that share a batch and split the layers.
     backend: str = "inductor"
     variant_backend: str = "aot_eager"
     optimize_ddp: bool | str = True
@@ -125,6 +126,7 @@ def writable_directory(name: str, value: str | Path) -> Path:
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "world_size": _whole(1),
+    "tp_size": _whole(1),
     "backend": _backend,
     "variant_backend": _backend,
     "optimize_ddp": _optimize_ddp,

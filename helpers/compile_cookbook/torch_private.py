@@ -79,6 +79,22 @@ def held_tensor(module: nn.Module, name: str) -> object:
     return module.__dict__.get(name, module._parameters.get(name))
 
 
+def as_sharded(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """`tensor` as a DTensor, if DDP made `parameter` from one by keeping only the local shard."""
+    if (spec := getattr(parameter, "_st_info", None)) is None:
+        return tensor
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        tensor.detach(), spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride
+    )
+
+
+def has_flat_parameters(model: nn.Module) -> bool:
+    """Whether FSDP1 has replaced the parameters, as it does without `use_orig_params`."""
+    return any(getattr(parameter, "_is_flat_param", False) for parameter in model.parameters())
+
+
 def reducer_buckets(ddp: Any) -> list[list[Tensor]]:
     """The parameters of each all-reduce of the last step. The Python reducer has no buckets."""
     if ddp._use_python_reducer:
@@ -132,14 +148,22 @@ def intercept_compiles(
     OutputGraph.call_user_compiler = watched_backend  # type: ignore[assignment]
 
 
-def graph_breaks() -> Iterator[tuple[str, list[FrameSummary]]]:
-    """Each break's message and stack. A break that made Dynamo skip the frame has no stack."""
-    from torch._dynamo.utils import counters, graph_break_reasons
+def graph_breaks() -> Iterator[tuple[str, FrameSummary | None, str | None]]:
+    """Each break's message and place and, if Dynamo gave a whole function up over it, which one.
+
+    Dynamo's count of breaks leaves the second kind out, and a break in a loop is of that kind.
+    """
+    from torch._dynamo.utils import counters, get_compilation_metrics, graph_break_reasons
 
     for message in counters["graph_break"]:
         stacks = [found.user_stack for found in graph_break_reasons if found.reason == message]
         for stack in stacks or [[]]:
-            yield message, stack
+            yield message, stack[-1] if stack else None, None
+    for failed in get_compilation_metrics():
+        if failed.fail_type and failed.co_name:
+            file, line = failed.fail_user_frame_filename, failed.fail_user_frame_lineno
+            place = FrameSummary(file, line, "", lookup_line=False) if file else None
+            yield failed.fail_reason or failed.fail_type, place, failed.co_name
 
 
 def recompile_reasons() -> list[tuple[str, str]]:

@@ -48,8 +48,10 @@ class Audit:
 
 def audit(plan: Plan) -> Audit:
     """Runs in a process of its own, after the ranks have gone."""
-    device, ranks = plan.claim_device(), plan.settings.world_size
-    subject, control = (Run(plan.scratch, name).steps(ranks) for name in ("subject", "control"))
+    device = plan.claim_device()
+    subject, control = (
+        Run(plan.scratch, name).steps(plan.stages) for name in ("subject", "control")
+    )
     found = Audit()
     if subject:
         idle = _audit_gradients(plan, device, subject, control, found)
@@ -130,6 +132,7 @@ class _Expectation:
     """What one step should have computed, and how closely."""
 
     number: int
+    tp_size: int
     reference: Computed
     calibrations: list[Computed]
     limits: Limits
@@ -143,7 +146,9 @@ class _Expectation:
             for loss, exact in zip(calibration.losses, self.reference.losses, strict=True)
         )
         gauge = gauges({"loss": self.largest_loss}, {"loss": rounding}, self.limits)["loss"]
-        expected = [s.loss for s in self.stand_in] if self.stand_in else self.reference.losses
+        expected = [loss for loss in self.reference.losses for _ in range(self.tp_size)]
+        if self.stand_in:
+            expected = [step.loss for step in self.stand_in]
         for rank, step in enumerate(ranks):
             pair = torch.tensor([step.loss, expected[rank]], dtype=torch.float64)
             yield compare(self.number, rank, "loss", "loss", pair[0], pair[1], gauge)
@@ -162,8 +167,8 @@ class _Expectation:
     def buffers(self, ranks: list[Step], control: list[Step]) -> Iterator[Comparison]:
         for rank, (step, peer) in enumerate(zip(ranks, control, strict=True)):
             yield from compare_names(self.number, rank, "buffer", step.buffers, peer.buffers)
-            calibrations = [_statistics(c.buffers[rank]) for c in self.calibrations]
-            exact = _statistics(self.reference.buffers[rank])
+            calibrations = [_statistics(c.buffers[rank // self.tp_size]) for c in self.calibrations]
+            exact = _statistics(self.reference.buffers[rank // self.tp_size])
             sized_by = {name: peer.buffers.get(name) for name in exact}
             gauge = _gauges(exact, calibrations, self.limits, sized_by)
             for name in (name for name in peer.buffers if name in step.buffers):
@@ -212,6 +217,8 @@ def _audit_gradients(
     idle: list[set[str]] = []
     reference = OneProcess(plan, device, exact=True)
     calibration = OneProcess(plan, device, exact=False)
+    if plan.loop.param_dtype:
+        calibration.cast_parameters(plan.loop.param_dtype)
     largest_loss, before = 0.0, None
     for number, ranks in enumerate(subject, start=1):
         report_status(f"step {number} of {len(subject)}")
@@ -227,9 +234,8 @@ def _audit_gradients(
         found.has_signal |= any(g is not None and bool(g.any()) for g in exact.gradients.values())
         limits = _limits(plan, calibration.model, ranks[0].float32_flags)
         stand_in = peers if plan.random else None
-        expect = _Expectation(
-            number, exact, [calibration.compute(number, before)], limits, largest_loss, stand_in
-        )
+        rounded, tp_size = [calibration.compute(number, before)], plan.settings.tp_size
+        expect = _Expectation(number, tp_size, exact, rounded, limits, largest_loss, stand_in)
         rows = expect.of(ranks, peers)
         if _first_excess(rows, found.subject):
             # One calibration can miss a ReLU's kink that the subject's rounding happened to cross.
@@ -246,7 +252,7 @@ def _audit_gradients(
         expected: Tensors = stand_in[0].gradients if stand_in else exact.gradients
         idle.append({name for name, gradient in expected.items() if gradient is None})
         before = ranks
-        del exact, expect, expected
+        del exact, rounded, expect, expected
     return idle
 
 

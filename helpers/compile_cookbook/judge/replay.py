@@ -54,6 +54,7 @@ class OneProcess:
 
     def __init__(self, plan: Plan, device: torch.device, *, exact: bool) -> None:
         self._plan, self._device, self._exact = plan, device, exact
+        self._input_dtype = torch.float64 if exact else None
         self.model = plan.build_model().to(device)
         if exact:
             self.model.double()
@@ -62,28 +63,34 @@ class OneProcess:
         self.parameters = structure.parameters(self.model)
         self._first_buffers = _copy(structure.buffers(self.model))
 
+    def cast_parameters(self, dtype: torch.dtype) -> None:
+        """Compute with low-precision parameters and inputs, as a mixed-precision policy does."""
+        self._input_dtype = dtype
+        for parameter in self.parameters.values():
+            parameter.data = parameter.data.to(dtype)
+
     @torch.no_grad()
     def load(self, weights: Mapping[str, Stored]) -> None:
         _assign(self.parameters, {n: w.load for n, w in weights.items()})
 
     def compute(self, step: int, before: list[Step] | None) -> Computed:
         """Take each rank's micro-batches in turn and average. `before` is the step before."""
-        plan, ranks = self._plan, self._plan.settings.world_size
+        plan, ranks, accumulate = self._plan, self._plan.data_size(step), self._plan.loop.accumulate
         self.model.zero_grad()
         losses, buffers = [], []
         for rank in range(ranks):
-            self._reset_buffers(before, rank)
+            self._reset_buffers(before, rank * plan.settings.tp_size)
             total = 0.0
             for batch in plan.micro_batches(step, rank, self._device):
-                inputs, targets = map_tensors(self._widen, batch)
+                inputs, targets = map_tensors(self._cast, batch)
                 with seeded(step, rank), self._precision():
                     loss = plan.workload.loss(self.model(inputs), targets)
-                (loss / (plan.accumulate * ranks)).backward()
-                total += loss.item() / plan.accumulate
+                (loss / (accumulate * ranks)).backward()
+                total += loss.item() / accumulate
             losses.append(total)
             buffers.append(_copy(structure.buffers(self.model)))
-        if plan.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters.values(), plan.clip_norm)
+        if plan.loop.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.parameters.values(), plan.loop.clip_norm)
         gradients = {
             name: None if parameter.grad is None else parameter.grad.to_dense()
             for name, parameter in self.parameters.items()
@@ -121,12 +128,12 @@ class OneProcess:
         if before is None:
             sources = {name: tensor.detach for name, tensor in self._first_buffers.items()}
         else:
-            stored = before[0 if before[rank].shares_buffers else rank].buffers
+            stored = before[0 if before[0].shares_buffers or rank >= len(before) else rank].buffers
             sources = {name: tensor.load for name, tensor in stored.items()}
         _assign(structure.buffers(self.model), sources)
 
-    def _widen(self, tensor: Tensor) -> Tensor:
-        return tensor.double() if self._exact and tensor.is_floating_point() else tensor
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._input_dtype) if tensor.is_floating_point() else tensor
 
     def _precision(self) -> AbstractContextManager[Any]:
         return _StayInFloat64() if self._exact else self._plan.autocast()

@@ -20,7 +20,7 @@ class RunEvidence:
 
 @dataclass(frozen=True)
 class Evidence:
-    steps: int
+    steps: list[int]  # How many each rank should have recorded.
     timeout: float
     subject: RunEvidence
     control: RunEvidence
@@ -78,9 +78,11 @@ def worst_by_step(comparisons: Iterable[Comparison]) -> list[Comparison]:
 
 def tell(failure: Failure) -> str:
     """What happened to a rank, as the end of a sentence that starts with the rank."""
-    lines = [line.strip() for line in failure.summary.splitlines() if line.strip()]
-    # "BackendCompilerFailed: backend='inductor' raised:" has its cause on the next line.
-    text = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    # The first line, and the next one where it only continues: after "raised:", or mid-sentence.
+    text = re.sub(
+        r":\n+|\n(?=[a-z])", lambda m: m[0].strip() + " ", failure.summary.strip(), count=1
+    )
+    text = text.splitlines()[0].strip()
     if len(text) > 200:
         text = text.partition(". ")[0]
     text = f"{text[:300]} [cut short]" if len(text) > 300 else text.rstrip(".:")
@@ -120,7 +122,8 @@ def _mismatch(evidence: Evidence, culprit: Comparison) -> Decision:
     if culprit.kind != "replica" and any(row.failed and row.kind == "replica" for row in at_step):
         clauses.append("the replicas differ")
     losses = [facts.losses[culprit.step - 1 : culprit.step] for facts in evidence.subject.ranks]
-    if culprit.kind == "loss" and len(losses) > 1 and all(loss == losses[0] for loss in losses):
+    # Rank 0's loss is right, so the others have not just computed the same wrong thing.
+    if culprit.kind == "loss" and culprit.rank > 0 and all(loss == losses[0] for loss in losses):
         clauses.append("every rank has the same loss, as if from the same batch")
     too: bool | None
     if any(row.failed and row.step <= culprit.step for row in control.comparisons):
@@ -141,7 +144,7 @@ def _control_fault(evidence: Evidence) -> str | None:
         return f"Without compile, rank {control.failures[0].rank} {tell(control.failures[0])}."
     if any(facts.graphs for facts in control.ranks):
         return "The run without compile ran a compiled graph, so it is no control."
-    if any(len(facts.losses) < evidence.steps for facts in control.ranks):
+    if any(len(f.losses) < steps for f, steps in zip(control.ranks, evidence.steps, strict=True)):
         return "The run without compile recorded fewer steps."
     return None
 
@@ -150,15 +153,15 @@ def _obstacle(evidence: Evidence) -> str | None:
     """Why the absence of a finding is not yet a pass."""
     subject = evidence.subject
     for rank, facts in enumerate(subject.ranks):
-        if len(facts.losses) < evidence.steps:
+        if len(facts.losses) < evidence.steps[rank]:
             return (
-                f"Rank {rank} recorded {len(facts.losses)} of {evidence.steps} steps; "
+                f"Rank {rank} recorded {len(facts.losses)} of {evidence.steps[rank]} steps; "
                 f"call job.record(model, loss) after every optimizer step."
             )
     if obstacle := evidence.obstacle or _control_fault(evidence):
         return obstacle
     compared = {(row.step, row.rank) for row in subject.comparisons if row.kind == "gradient"}
-    if not compared or len(compared) < evidence.steps * len(subject.ranks):
+    if not compared or len(compared) < sum(evidence.steps):
         return "Not every step and rank had gradients to compare."
     if loose := next((row for row in subject.comparisons if not row.judgeable), None):
         what = "the loss" if loose.kind == "loss" else f"the {loose.kind} of {loose.name}"

@@ -57,7 +57,7 @@ class GraphWatcher:
                 self.compiled_parameters.add(name)
                 self._model_ran = True
 
-    def end_step(self, step: int, parameters: dict[str, Tensor]) -> None:
+    def end_step(self, step: int, parameters: dict[str, Tensor], *, warm_up: bool) -> None:
         # This also covers a model that `watch` never saw, such as a copy.
         used = {name for name, tensor in parameters.items() if id(tensor) in self._inputs}
         self.compiled_parameters |= used
@@ -65,7 +65,7 @@ class GraphWatcher:
             self.uncompiled_steps.append(step)
         self._inputs, self._model_ran = set(), False
         reasons = torch_private.recompile_reasons()
-        if step > 1:  # The first step is the warm-up.
+        if not warm_up:
             self.recompiles += [
                 Recompile(step, function, portable(re.sub(r"^\d+/\d+: ", "", _first_line(reason))))
                 for function, reason in reasons[self._recompiles_seen :]
@@ -88,8 +88,8 @@ class GraphWatcher:
 
     def breaks(self) -> list[GraphBreak]:
         found = (
-            GraphBreak(portable(_explanation(message)), _where(stack))
-            for message, stack in torch_private.graph_breaks()
+            GraphBreak(portable(_explanation(message)), _where(place), given_up)
+            for message, place, given_up in torch_private.graph_breaks()
         )
         return list(dict.fromkeys(found))
 
@@ -103,7 +103,5 @@ def _explanation(message: str) -> str:
     return match[1].strip() if match else _first_line(message)
 
 
-def _where(stack: list[FrameSummary]) -> str:
-    if not stack:
-        return "no location given"
-    return f"{portable(stack[-1].filename)}:{stack[-1].lineno} in {stack[-1].name}"
+def _where(place: FrameSummary | None) -> str:
+    return f"{portable(place.filename)}:{place.lineno}" if place else "an unknown place"

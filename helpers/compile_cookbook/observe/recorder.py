@@ -3,13 +3,14 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import torch_private
 from ..launch.rank import report_status
-from ..plan import Plan
+from ..plan import Plan, Stage
 from ..result import Bucket, RankFacts
-from . import structure
+from . import shards, structure
 from .flags import read_flags
 from .graphs import GraphWatcher
 from .store import Run, Step
@@ -19,8 +20,8 @@ class Recorder:
     """Only reads, with one exception: given `follow`, it takes on that run's weights after each
     step, so that both runs compute the next step from equal weights."""
 
-    def __init__(self, plan: Plan, rank: int, run: Run, follow: Run | None) -> None:
-        self.run = run
+    def __init__(self, plan: Plan, stage: Stage, rank: int, run: Run, follow: Run | None) -> None:
+        self.run, self._steps = run, stage.steps
         self._plan, self._rank, self._follow = plan, rank, follow
         self._graphs = GraphWatcher()
         self._losses: list[float] = []
@@ -30,49 +31,50 @@ class Recorder:
 
     def begin_training(self) -> None:
         self._graphs.training = True
-        report_status(f"step {len(self._losses) + 1} of {self._plan.settings.steps}")
+        report_status(
+            f"step {self._steps.start + len(self._losses)} of {self._plan.settings.steps}"
+        )
 
     @torch.no_grad()
     def record(self, model: nn.Module, loss: Tensor | float) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"job.record takes the model, not a {type(model).__name__}")
-        if len(self._losses) == self._plan.settings.steps:
+        if len(self._losses) == len(self._steps):
             raise RuntimeError(
                 f"job.record was called more than {len(self._losses)} times. Call it once for "
                 f"each optimizer step, not for each micro-batch."
             )
-        self._losses.append(float(loss))
-        number, store = len(self._losses), self.run.store
+        number, store = self._steps[len(self._losses)], self.run.store
+        self._losses.append(float(loss.full_tensor() if isinstance(loss, DTensor) else loss))
         parameters = structure.parameters(model)
-        self._graphs.end_step(number, parameters)
+        self._graphs.end_step(number, parameters, warm_up=number == self._steps.start)
         ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
         step = Step(
             loss=self._losses[-1],
-            gradients={n: None if p.grad is None else store(p.grad) for n, p in parameters.items()},
-            weights={name: store(parameter) for name, parameter in parameters.items()},
+            gradients=shards.gradients(model, store),
+            weights=shards.weights(model, store),
             buffers={name: store(buffer) for name, buffer in structure.buffers(model).items()},
             shares_buffers=ddp is not None and ddp.broadcast_buffers,
             float32_flags=read_flags(self._plan.settings.device),
         )
         self.run.write(self._rank, number, step, self._facts(model, parameters, ddp))
         if self._follow and (leader := self._follow.step(self._rank, number)):
-            for name, parameter in parameters.items():
-                if name in leader.weights and leader.weights[name].shape == parameter.shape:
-                    parameter.copy_(leader.weights[name].load())
+            shards.load(model, leader.weights)
 
     def _facts(
         self, model: nn.Module, parameters: dict[str, Tensor], ddp: nn.Module | None
     ) -> RankFacts:
         graphs = self._graphs
         names = {id(tensor): name for name, tensor in parameters.items()}
-        sizes = {name: tensor.numel() for name, tensor in parameters.items()}
-        total = sum(sizes.values()) or 1
-        last = len(self._losses) == self._plan.settings.steps
+        sizes = self._plan.sizes
+        total = sum(sizes.values())
+        last = len(self._losses) == len(self._steps)
         reduced = torch_private.reducer_buckets(ddp) if ddp is not None and last else []
         return RankFacts(
             nesting=structure.nesting(model),
             group_size=dist.get_world_size() if dist.is_initialized() else None,
-            held_share=sum(sizes.values()) / total,
+            mesh=shards.mesh(model),
+            held_share=shards.held_elements(model) / total,
             compiled_share=sum(sizes.get(name, 0) for name in graphs.compiled_parameters) / total,
             graphs=graphs.graphs(),
             uncompiled_steps=graphs.uncompiled_steps,

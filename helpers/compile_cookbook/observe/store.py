@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..files import write_atomic
+from ..plan import Stage
 from ..result import RankFacts
 
 
@@ -70,23 +71,26 @@ class Run:
     def write(self, rank: int, number: int, step: Step, facts: RankFacts) -> None:
         self.directory.mkdir(exist_ok=True)
         write_atomic(self.directory / f"rank{rank}.step{number}", pickle.dumps(step))
-        write_atomic(self.directory / f"rank{rank}.facts", pickle.dumps(facts))
+        write_atomic(self.directory / f"rank{rank}.facts{number}", pickle.dumps(facts))
 
     def step(self, rank: int, number: int) -> Step | None:
         path = self.directory / f"rank{rank}.step{number}"
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
-    def facts(self, rank: int) -> RankFacts:
-        path = self.directory / f"rank{rank}.facts"
-        return pickle.loads(path.read_bytes()) if path.exists() else RankFacts()
+    def facts(self, rank: int, steps: range) -> RankFacts:
+        """What the rank knew at the last of `steps` that it recorded."""
+        for number in reversed(steps):
+            if (path := self.directory / f"rank{rank}.facts{number}").exists():
+                return pickle.loads(path.read_bytes())
+        return RankFacts()
 
-    def steps(self, world_size: int) -> list[list[Step]]:
+    def steps(self, stages: list[Stage]) -> list[list[Step]]:
         """The steps that every rank recorded, as `[step - 1][rank]`."""
         found: list[list[Step]] = []
-        while True:
-            ranks = [
-                step for rank in range(world_size) if (step := self.step(rank, len(found) + 1))
-            ]
-            if len(ranks) < world_size:
-                return found
-            found.append(ranks)
+        for stage in stages:
+            for number in stage.steps:
+                recorded = (self.step(rank, number) for rank in range(stage.world_size))
+                if len(ranks := [step for step in recorded if step]) < stage.world_size:
+                    return found
+                found.append(ranks)
+        return found

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from ..torch_private import WRAPPED_UNDER, is_compiled_in_place
 
@@ -34,7 +35,11 @@ def parameter_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
-    return {name: getattr(owner, attribute) for name, owner, attribute in parameter_slots(model)}
+    """The registered parameters, even where a hook has put another tensor under the same name."""
+    return {
+        name: dict(owner.named_parameters(recurse=False))[attribute]
+        for name, owner, attribute in parameter_slots(model)
+    }
 
 
 def buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -46,7 +51,9 @@ def buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_marked(module: nn.Module) -> bool:
-    return bool(_wrapped_under(module)) or is_compiled_in_place(module)
+    # fully_shard adds no wrapper. It changes the module's class, to FSDPBlock for example.
+    changed = isinstance(module, FSDPModule) or is_compiled_in_place(module)
+    return changed or bool(_wrapped_under(module))
 
 
 def _marked_inside(module: nn.Module) -> Iterator[str]:

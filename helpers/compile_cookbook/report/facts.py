@@ -39,13 +39,14 @@ def summary(result: Result) -> dict[str, str]:
     if not recorded:
         return {}
     first, last = (sum(f.losses[i] for f in recorded) / len(recorded) for i in (0, -1))
-    group = recorded[0].group_size
+    size, mesh = recorded[0].group_size, recorded[0].mesh
+    group = f"a process group of {size}" if size else "no process group"
     return {
         "Nesting": _per_rank(result, lambda facts: facts.nesting or "not recorded"),
         "Compiled": _per_rank(result, _compiled),
         "Ranks": (
-            f"{f'a process group of {group}' if group else 'no process group'}; parameters held: "
-            f"{_per_rank(result, lambda facts: f'{facts.held_share:.0%}')}"
+            f"{group}{f', mesh {mesh}' if mesh else ''}; parameters held: "
+            f"{_per_rank(result, lambda facts: f'{facts.held_share:.1%}')}"
         ),
         "Loss": f"{first:.3f} to {last:.3f}",
     }
@@ -53,7 +54,12 @@ def summary(result: Result) -> dict[str, str]:
 
 def compiler_events(result: Result) -> list[str]:
     """Graph breaks and recompiles, each once however many ranks had it."""
-    lines = [f"Break at {b.where}: {b.reason}" for facts in result.ranks for b in facts.breaks]
+    lines = [
+        f"Break at {b.where}{f', which leaves {b.left_eager} eager' if b.left_eager else ''}: "
+        f"{b.reason}"
+        for facts in result.ranks
+        for b in facts.breaks
+    ]
     lines += [
         f"Recompile of {r.function} at step {r.step}: {r.reason}"
         for facts in result.ranks

@@ -77,7 +77,9 @@ def _compiler_events(result: Result) -> str:
     if not (events := facts.compiler_events(result)):
         return ""
     items = "".join(f"<li>{text(event)}</li>" for event in events)
-    return details("Graph breaks and recompiles", f"<ul>{items}</ul>")
+    return details(
+        "Graph breaks and recompiles", f"<ul>{items}</ul>", is_open=result.verdict == "not_compiled"
+    )
 
 
 def render(result: Result) -> str:

@@ -90,4 +90,4 @@ def small_transformer(
 ) -> Workload:
     """By default 0.87M parameters: 3.3 MiB, well past DDP's first bucket of 1 MiB."""
     model = partial(Transformer, width, depth, heads, dropout, tied)
-    return Workload(model, counting_batch, next_token_loss, name="small")
+    return Workload(model, counting_batch, next_token_loss, name="small", heads=heads)

@@ -9,7 +9,8 @@ from ..errors import UsageError
 
 
 def _adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(parameters, lr=3e-3)
+    # foreach is the default on CUDA only. Asking for it makes a CPU run take the same path.
+    return torch.optim.AdamW(parameters, lr=3e-3, foreach=True)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Workload:
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] = _adamw
     batch_size: int = 8
     name: str = "custom"
+    heads: int | None = None  # Attention heads, which tensor parallelism must divide.
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

@@ -1,0 +1,40 @@
+"""What a reader must know about how a check was run, beyond its verdict."""
+
+from ..plan import Plan
+from ..result import RankFacts
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int]) -> list[str]:
+    settings, found = plan.settings, []
+    if plan.random:
+        found.append(
+            "The model draws random numbers, so losses and gradients were compared with the run "
+            "without compile, not with one process: a fault that both runs share shows only if "
+            "replicas differ. Inductor's fallback_random was turned on so that both draw alike, "
+            "and the allowance comes from a calibration with dropout off."
+        )
+    if nudged_steps:
+        found.append(
+            f"At step {_listed(nudged_steps)} the allowance is wider, because moving the weights "
+            f"by a few roundings changes one process's result by as much."
+        )
+    for stage in plan.stages[1:]:
+        found.append(
+            f"After step {stage.steps.start - 1} every process ended, and a new group of "
+            f"{stage.world_size} carried on. The reference ran without a stop."
+        )
+    if plan.loop.param_dtype:
+        found.append("The calibration computes with bf16 parameters, as the recipe does.")
+    for rank, facts in enumerate(ranks):
+        if facts.compiled_share and facts.uncompiled_steps:
+            found.append(f"Rank {rank} ran step {_listed(facts.uncompiled_steps)} uncompiled.")
+    if settings.mode != "default" and settings.backend != "inductor":
+        found.append(f"mode={settings.mode} has no effect with backend={settings.backend}.")
+    nesting = ranks[0].nesting
+    if settings.optimize_ddp is not True and nesting and "DistributedDataParallel" not in nesting:
+        found.append(f"optimize_ddp={settings.optimize_ddp} has no effect without the DDP wrapper.")
+    return found
