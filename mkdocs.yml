@@ -10,6 +10,14 @@ nav:
       - Which order: notebooks/ddp/ddp.ipynb
       - DDPOptimizer: notebooks/ddp/ddp_optimizer.ipynb
       - A real training loop: notebooks/ddp/training_loop.ipynb
+  - FSDP:
+      - FSDP2: notebooks/fsdp/fsdp2.ipynb
+      - FSDP1: notebooks/fsdp/fsdp1.ipynb
+      - Checkpoints: notebooks/fsdp/checkpoints.ipynb
+  - Tensor parallel:
+      - On its own: notebooks/tp/tensor_parallel.ipynb
+      - With DDP: notebooks/tp/ddp_tp.ipynb
+      - With FSDP2: notebooks/tp/fsdp_tp.ipynb
   - Reference:
       - parity.md
       - results.md
