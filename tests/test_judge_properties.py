@@ -15,6 +15,7 @@ from compile_cookbook.judge.verdict import (
     RunEvidence,
     decide,
     first_finding,
+    tell,
     worst_by_step,
 )
 from compile_cookbook.result import Comparison, Failure, RankFacts
@@ -174,3 +175,18 @@ def test_the_control_shares_the_blame_only_if_it_is_wrong_as_early(step, control
     control = replace(CONTROL, comparisons=[*CLEAN, replace(wrong, step=control_step)])
     decision = decide(evidence([*CLEAN, wrong], control=control))
     assert decision.without_compile_too == (control_step <= step)
+
+
+@pytest.mark.parametrize(
+    ("summary", "told"),
+    [
+        (
+            "Failed: backend raised:\nTypeError: no\n\nA hint",
+            "Failed: backend raised: TypeError: no",
+        ),
+        ("RuntimeError: \nA line that\nwraps.\n\nMore", "RuntimeError: A line that wraps"),
+        ("Unsupported: Call\n  Explanation: long", "Unsupported: Call"),
+    ],
+)
+def test_an_error_is_told_in_one_whole_sentence(summary, told):
+    assert tell(Failure(0, summary, "")) == f"raised {told}"

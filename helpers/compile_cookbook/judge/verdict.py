@@ -78,11 +78,8 @@ def worst_by_step(comparisons: Iterable[Comparison]) -> list[Comparison]:
 
 def tell(failure: Failure) -> str:
     """What happened to a rank, as the end of a sentence that starts with the rank."""
-    # The first line, and the next one where it only continues: after "raised:", or mid-sentence.
-    text = re.sub(
-        r":\n+|\n(?=[a-z])", lambda m: m[0].strip() + " ", failure.summary.strip(), count=1
-    )
-    text = text.splitlines()[0].strip()
+    # The first line, with those that only continue it: after a colon, or in mid-sentence.
+    text = re.sub(r"(?<=:)\s*\n\s*| *\n(?=[a-z])", " ", failure.summary).splitlines()[0].strip()
     if len(text) > 200:
         text = text.partition(". ")[0]
     text = f"{text[:300]} [cut short]" if len(text) > 300 else text.rstrip(".:")
