@@ -48,7 +48,10 @@ def run(name: str, parameter: str, value: object) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    runs = [run(name, "world_size", size) for name, size in WORLD_SIZES.items()]
-    runs += [run(name, "precision", "bf16") for name in WORLD_SIZES]
-    publish("other_settings", {"backend": "inductor", "steps": STEPS, "runs": runs})
+    grid: list[tuple[str, str, object]] = [(name, "precision", "bf16") for name in WORLD_SIZES]
+    grid += [(name, "world_size", size) for name, size in WORLD_SIZES.items()]
+    runs = []
+    for cell in grid:  # Stored as it goes, since the whole takes long.
+        runs.append(run(*cell))
+        publish("other_settings", {"backend": "inductor", "steps": STEPS, "runs": runs})
     sys.exit(1 if any(one["exit_status"] for one in runs) else 0)

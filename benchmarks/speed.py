@@ -49,7 +49,7 @@ def cold_run() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--cold-runs", type=int, default=2)
+    parser.add_argument("--cold-runs", type=int, default=1)
     options = parser.parse_args()
     book = Cookbook(backend="aot_eager", device="cpu")
     sides = {"check": lambda: book.check("speed", train), "two_launches": two_launches}

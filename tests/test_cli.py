@@ -56,6 +56,7 @@ def test_list(tmp_path):
         (["ddp", "--out", __file__], "is a file"),
     ],
 )
+@pytest.mark.slow
 def test_wrong_usage_is_status_2_and_starts_nothing(arguments, words, tmp_path):
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     status, output = cookbook("run", *arguments, cwd=tmp_path, env=env)

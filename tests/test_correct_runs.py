@@ -38,12 +38,14 @@ class Masked(nn.Module):
     ],
     ids=["zero gradient before BatchNorm", "casts", "mask, scalar and frozen", "state in buffers"],
 )
+@pytest.mark.slow
 def test_awkward_layers_pass(middle):
     result = check(settings={"model": tiny(partial(Net, middle))})
     assert result.verdict == "pass", repr(result)
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.slow
 def test_other_world_sizes(world_size):
     result = check(settings={"world_size": world_size})
     assert (result.verdict, result.compiled_graphs) == ("pass", [1] * world_size)
@@ -76,6 +78,7 @@ def test_rounding_across_a_relu_kink_is_not_a_mismatch():
     assert "At step 1 the allowance is wider" in result.notes[0]
 
 
+@pytest.mark.slow
 def test_float32_flags_are_recorded_and_calibrated_with():
     def medium(job):
         torch.set_float32_matmul_precision("medium")

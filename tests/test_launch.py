@@ -98,6 +98,7 @@ def test_every_socket_is_on_loopback():
         assert all(address.is_loopback for address in parsed), found
 
 
+@pytest.mark.slow
 def test_two_checks_at_once_share_a_results_directory(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         settings = [{"results_dir": tmp_path, "seed": seed} for seed in (1, 2)]
@@ -143,6 +144,7 @@ def test_a_rank_that_raises_tells_its_own_story():
     ],
     ids=["SIGKILL", "segfault", "exit 3", "exit 0", "sys.exit"],
 )
+@pytest.mark.slow
 def test_a_rank_that_dies_is_named_before_the_peers_that_it_takes_down(action, words):
     def die():
         print("last words", flush=True)
@@ -154,6 +156,7 @@ def test_a_rank_that_dies_is_named_before_the_peers_that_it_takes_down(action, w
     assert "last words" in result.logs["subject-rank1"]
 
 
+@pytest.mark.slow
 def test_a_hang_ends_with_every_ranks_stack():
     def wait_for_ever():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -89,12 +89,14 @@ def test_a_missing_reduction_in_the_forward_pass():
     assert culprit(result) == (1, 0, "loss", "loss")
 
 
+@pytest.mark.slow
 def test_a_missing_reduction_over_the_data_parallel_ranks():
     result = check(prepare=tensor_parallel, settings=TWO_D)
     assert culprit(result) == (1, 0, "gradient", "first.weight")
     assert "replicas differ" in result.reason
 
 
+@pytest.mark.slow
 def test_gradients_divided_by_the_world_size_not_the_data_parallel_size():
     result = check(prepare=partial(fsdp2, divide_by=4), settings=TWO_D)
     assert culprit(result) == (1, 0, "gradient", "first.weight")
@@ -109,6 +111,7 @@ def test_one_ranks_shard_off_by_a_thousandth():
     assert culprit(check(prepare=fsdp2, before_step=tamper)) == (2, 0, "gradient", "second.weight")
 
 
+@pytest.mark.slow
 def test_a_gradient_that_one_rank_lacks_does_not_hang_the_gather():
     def drop(model, job, step):
         if job.rank == 1:
@@ -119,6 +122,7 @@ def test_a_gradient_that_one_rank_lacks_does_not_hang_the_gather():
     assert result.culprit.name == "last.bias"
 
 
+@pytest.mark.slow
 def test_flat_parameters_are_gathered_too():
     flat = partial(fsdp1, use_orig_params=False)
     assert check(prepare=flat).verdict == "not_compiled"
@@ -151,12 +155,14 @@ def with_restart(job, keep=("model", "optimizer"), compile_again=True):
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.slow
 def test_a_restart_at_another_world_size(world_size):
     result = check(with_restart, settings={"restart_after": 2, "restart_world_size": world_size})
     assert result.verdict == "pass", repr(result)
     assert [len(facts.losses) for facts in result.ranks] == {1: [4, 2], 3: [4, 4, 2]}[world_size]
 
 
+@pytest.mark.slow
 def test_what_a_restart_can_lose():
     restart = partial(check, with_restart, settings={"restart_after": 2})
     assert culprit(restart(keep=["optimizer"])) == (3, 0, "loss", "loss")
