@@ -2,10 +2,6 @@ name: GPU
 
 on:
   workflow_dispatch:
-    inputs:
-      world_size:
-        description: Ranks, one for each GPU. Empty takes each recipe's own.
-        default: ""
 
 permissions:
   contents: read
@@ -18,13 +14,10 @@ jobs:
       - uses: actions/checkout@v4
       # With device=cuda, too few GPUs is exit status 2 and any `unsupported` check is status 3.
       - name: Run every recipe on NCCL
-        env:
-          WORLD: ${{ inputs.world_size }}
         run: |
           mapfile -t recipes < <(basename -s .ipynb notebooks/*/*.ipynb)
           scripts/cookbook run "${recipes[@]}" --out cookbook-runs \
-            -p device cuda -p dist_backend nccl -p variant_backend inductor \
-            ${WORLD:+-p world_size "$WORLD"}
+            -p device cuda -p dist_backend nccl -p variant_backend inductor
       - if: always()
         uses: actions/upload-artifact@v4
         with:
