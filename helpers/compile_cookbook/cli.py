@@ -9,9 +9,9 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from . import recipes
+from . import frameworks, recipes
 from .errors import UsageError
-from .machine import Machine
+from .machine import Machine, require_reachable
 from .mesh import require_fit
 from .settings import writable_directory
 from .status import Status, gravest
@@ -54,6 +54,8 @@ def list_recipes() -> None:
             here = f"runs: {placed.world_size} × {placed.device}, {placed.dist_backend}"
         except UsageError as error:
             here = f"does not run: {error}"
+        if absence := frameworks.of_recipe(recipe.name).absence():
+            here = f"does not run: {absence}"
         table.add_row(recipe.name, recipe.title, here)
     _console().print(table, soft_wrap=False)
 
@@ -91,6 +93,7 @@ def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) ->
         for settings in all_settings:
             require_fit(settings, resolve(settings.model).heads)
             Machine.detect().place(settings)
+            require_reachable(settings.ray_address)
     from .run import run_recipe
 
     statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]

@@ -1,16 +1,19 @@
 """What a notebook talks to."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from . import workloads
+from . import frameworks, workloads
 from .check import Check, run_check
 from .errors import CheckFailed, UsageError
 from .job import Job
-from .machine import Machine, versions
+from .launch.hosted import Launch
+from .machine import Machine, require_reachable, versions
 from .mesh import require_fit
 from .notebook import read_parameters, show
 from .plan import Loop
@@ -29,13 +32,22 @@ class Cookbook:
     def __init__(self, recipe: str = "custom", /, **parameters: object) -> None:
         self.recipe = recipe
         self.settings = Settings().updated(parameters)
+        self._framework = frameworks.of_recipe(recipe)
         require_fit(self.settings, workloads.resolve(self.settings.model).heads)
         Machine.detect().place(self.settings)
+        require_reachable(self.settings.ray_address)
 
     @classmethod
     def from_notebook(cls, recipe: str, namespace: Mapping[str, Any], **fixed: object) -> Self:
-        """Take the parameters from a notebook's `globals()`, and those that the page fixes."""
-        return cls(recipe, **read_parameters(namespace) | fixed)
+        """Take the parameters from a notebook's `globals()`, and those that the page fixes.
+
+        If the page's framework is missing, this reports `unsupported` and raises CheckFailed.
+        """
+        book = cls(recipe, **read_parameters(namespace) | fixed)
+        if book._framework.absence():
+            book.check("framework", lambda job: None)
+        book._framework.import_quietly()
+        return book
 
     def __repr__(self) -> str:
         machine = Machine.detect()
@@ -43,18 +55,24 @@ class Cookbook:
         why = ""
         if self.settings.device == "auto":
             why = f" (device=auto found {machine.gpus} GPUs for {placed.world_size} ranks)"
+        where = f"on {placed.device} over {placed.dist_backend}{why}"
+        if self._framework.xla:
+            where = f"as XLA {os.environ.get('PJRT_DEVICE', 'CPU')} devices in one process"
+        found = versions(self._framework.packages)
         return (
-            f"world size {placed.world_size} on {placed.device} over {placed.dist_backend}{why}\n"
+            f"world size {placed.world_size} {where}\n"
             f"{machine.describe(placed)}\n"
-            f"{', '.join(f'{name} {version}' for name, version in versions().items())}"
+            f"{', '.join(f'{name} {version}' for name, version in found.items())}"
         )
 
     def check(
         self,
         name: str,
-        train: Callable[[Job], object],
+        train: Callable[[Job], object] | Path,
         *,
         recommended: bool = True,
+        start: Callable[[Launch], object] | None = None,
+        needs_gpu: str | None = None,
         accumulate: int = 1,
         clip_norm: float | None = None,
         param_dtype: torch.dtype | None = None,
@@ -69,15 +87,28 @@ class Cookbook:
         `clip_norm` and `param_dtype` tell the reference what the loop does. With `restart_after`,
         `train` is called again in new processes for the steps after that one. `overrides` replace
         parameters for this check alone.
+
+        `start(launch)` runs in a new process, and starts the ranks with a framework's launcher.
+        `train` may then be the path of a script that it gives to torchrun. On a CPU, a check with
+        `needs_gpu` is `unsupported`, for that reason.
         """
-        if not callable(train):
+        if isinstance(train, Path):
+            if not (train.is_file() and start):
+                raise UsageError(f"{train} must be a file, and `start` must give it to torchrun.")
+            train = train.absolute()
+        elif not callable(train):
             raise UsageError(f"train must be a function of one job, not {type(train).__name__}.")
         settings = self.settings.updated(overrides)
         if not recommended and "backend" not in overrides:
             settings = settings.updated({"backend": settings.variant_backend})
         loop = Loop(accumulate, clip_norm, param_dtype, restart_after, restart_world_size)
         workload = workloads.resolve(settings.model)
-        result = self._run(Check(name, self.recipe, recommended, train, settings, workload, loop))
+        if self._framework.xla and overrides.get("backend") != "openxla":
+            settings = replace(settings, backend="xla")
+        check = Check(
+            name, self.recipe, recommended, train, settings, workload, loop, start, self._framework
+        )
+        result = self._run(check, needs_gpu)
         result.notes += self._overridden(settings, overrides)
         show(result)
         if settings.results_dir:
@@ -86,7 +117,7 @@ class Cookbook:
             raise CheckFailed(repr(result))
         return result
 
-    def _run(self, check: Check) -> Result:
+    def _run(self, check: Check, needs_gpu: str | None) -> Result:
         machine, settings = Machine.detect(), check.settings
         sizes = [stage.world_size for stage in check.loop.stages(settings)]
         for size in sizes:
@@ -101,6 +132,17 @@ class Cookbook:
             reason = f"This check needs {max(sizes)} ranks: {error}"
             return check.result("unsupported", reason, machine.describe(settings))
         check = replace(check, settings=replace(placed, world_size=settings.world_size))
+        if check.framework.xla and placed.device == "cuda":
+            if settings.device == "cuda":
+                reason = "torch-xla has no CUDA backend. Use device=cpu, or PJRT_DEVICE=TPU."
+                return check.result("unsupported", reason, machine.describe(placed))
+            check = replace(check, settings=replace(check.settings, device="cpu"))
+        if needs_gpu and placed.device == "cpu":
+            needs_gpu = f"{needs_gpu} Run it with a GPU for each of {max(sizes)} ranks."
+        else:
+            needs_gpu = None
+        if obstacle := check.framework.absence() or needs_gpu:
+            return check.result("unsupported", obstacle, machine.describe(placed))
         with progress(check.name) as on_status:
             return run_check(check, machine, on_status)
 

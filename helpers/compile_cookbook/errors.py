@@ -1,4 +1,4 @@
-"""The two exceptions that callers see."""
+"""The exceptions. Callers see the first two."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class UsageError(ValueError):
 
 class CheckFailed(AssertionError):
     """A recommended recipe did not pass."""
+
+
+class Unsupported(Exception):
+    """Raised in a launch that this machine cannot carry. The check's verdict is `unsupported`."""
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:

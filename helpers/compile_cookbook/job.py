@@ -1,6 +1,6 @@
 """What a training function receives."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from .dataset import MicroBatches
 from .observe.recorder import Recorder
 from .plan import Plan, Stage
 
@@ -22,7 +24,7 @@ class Job:
         self._plan, self._stage, self._recorder = plan, stage, recorder
         settings = plan.settings
         self.rank = rank
-        self.world_size = stage.world_size
+        self.world_size = plan.xla_devices or stage.world_size
         self.tp_size = settings.tp_size
         self.resumed = stage.steps.start > 1
         self.device = device
@@ -68,12 +70,16 @@ class Job:
             self._recorder.begin_training()
             yield from batches
 
+    def dataset(self) -> Dataset[tuple[Any, Any]]:
+        """Every rank's micro-batches, on the CPU, for a framework to deal out without shuffling."""
+        return MicroBatches(self._plan, self._stage, self._recorder.begin_training)
+
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         return self._plan.workload.loss(outputs, targets)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """bf16 autocast when `precision` is `bf16`, and nothing otherwise."""
-        return self._plan.autocast()
+        return self._plan.autocast(self.device.type)
 
     def record(self, model: nn.Module, loss: Tensor | float) -> None:
         """Call on every rank, after `optimizer.step()` and before the gradients are cleared.
@@ -81,6 +87,14 @@ class Job:
         `model` is the outermost wrapper. `loss` is this rank's mean over the step's micro-batches.
         """
         self._recorder.record(model, loss)
+
+    def record_gradients(self, model: nn.Module) -> None:
+        """Call before a `step()` that also clears the gradients, and `record` after it."""
+        self._recorder.record_gradients(model)
+
+    def record_checkpoint(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
+        """Report whether `state`, less `prefix`, gives the plain model the last step's weights."""
+        self._recorder.record_checkpoint({k.removeprefix(prefix): v for k, v in state.items()})
 
 
 def _has_weights(module: nn.Module) -> bool:

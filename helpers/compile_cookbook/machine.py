@@ -3,8 +3,10 @@
 import os
 import platform
 import shutil
+import socket
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -95,12 +97,26 @@ class Machine:
         return f"{self.cores} cores of {_processor()}"
 
 
-def versions() -> dict[str, str]:
+def require_reachable(ray_address: str | None) -> None:
+    """Ray itself retries a wrong address for many minutes."""
+    if ray_address and ray_address != "auto":
+        host, _, port = ray_address.removeprefix("ray://").rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except (OSError, UnicodeError) as error:
+            raise UsageError(
+                f"Nothing answers at ray_address={ray_address} ({error}). Give the address that "
+                f"`ray start --head` printed, or leave it out for a local Ray instance."
+            ) from error
+
+
+def versions(packages: Iterable[str] = ()) -> dict[str, str]:
     import torch
 
     return {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
+        **{name: found.version for name in packages for found in metadata.distributions(name=name)},
         "compile-cookbook": metadata.version("compile-cookbook"),
     }
 

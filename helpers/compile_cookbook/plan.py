@@ -70,6 +70,8 @@ class Plan:
     workload: Workload
     scratch: Path
     loop: Loop
+    script: Path | None = None  # Run in place of a training function.
+    xla_devices: int = 0  # How many the one process drives, on the XLA page.
     # The survey fills these in.
     random: bool = False  # The forward pass draws random numbers.
     sizes: Mapping[str, int] = field(default_factory=dict)  # Elements in each whole parameter.
@@ -96,7 +98,10 @@ class Plan:
         """This process's device. NCCL needs it to be current before the process group is made."""
         if self.settings.device == "cpu":
             return torch.device("cpu")
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        if "RAY_JOB_ID" in os.environ and torch.cuda.is_initialized():  # Ray has chosen one.
+            return torch.device("cuda", torch.cuda.current_device())
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         torch.cuda.init()
         return device
@@ -116,6 +121,6 @@ class Plan:
             batches.append(map_tensors(lambda tensor: tensor.to(device), batch))
         return batches
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self, device: str | None = None) -> AbstractContextManager[Any]:
         enabled = self.settings.precision == "bf16"
-        return torch.autocast(self.settings.device, dtype=torch.bfloat16, enabled=enabled)
+        return torch.autocast(device or self.settings.device, dtype=torch.bfloat16, enabled=enabled)

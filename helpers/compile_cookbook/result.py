@@ -11,6 +11,7 @@ from .errors import UsageError
 from .files import write_atomic, write_new
 
 SCHEMA = 1
+LAUNCHER_RANK = -1  # In a failure that belongs to a framework's launcher and to no rank.
 
 Verdict = Literal[
     "pass", "mismatch", "not_compiled", "error", "timeout", "inconclusive", "unsupported"
@@ -23,6 +24,10 @@ class Failure:
     rank: int
     summary: str
     story: str  # A traceback, a stack, or the end of the log.
+
+    @property
+    def who(self) -> str:
+        return "the launcher" if self.rank == LAUNCHER_RANK else f"rank {self.rank}"
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,9 @@ class RankFacts:
     splits: list[list[Bucket]] = field(default_factory=list)
     ddp_buckets: list[Bucket] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)
+    optimize_ddp: bool | str | None = None  # As the rank had it at step time.
+    dist_backend: str = ""  # The process group's own.
+    checkpoint: str = ""  # What came of loading the run's checkpoint into the plain model.
 
 
 @dataclass(repr=False)
@@ -142,6 +150,12 @@ class Result:
     def held_share(self) -> float:
         """The share of the parameters that a rank holds, on average."""
         return sum(facts.held_share for facts in self.ranks) / max(1, len(self.ranks))
+
+    @property
+    def checkpoint_loads(self) -> bool:
+        """Whether what went to `job.record_checkpoint` gave the plain model the trained weights."""
+        told = [facts.checkpoint for facts in self.ranks if facts.checkpoint]
+        return bool(told) and all(text.startswith("loads") for text in told)
 
     def buckets(self) -> object:
         """A table of DDPOptimizer's pieces beside DDP's own buckets, for display."""

@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,31 +12,54 @@ from torch import Tensor, nn
 from . import torch_private
 from .job import Job
 from .judge.audit import audit
-from .observe import structure
+from .launch.worker import own_rank
+from .observe import structure, xla
+from .observe.graphs import GraphWatcher
 from .observe.recorder import Recorder
+from .observe.script import run_script
 from .observe.store import Run, raw_bytes
 from .plan import Plan, Stage
 from .seeding import seed_all, torch_random_state
 
-__all__ = ["Survey", "audit", "survey", "train_on_rank"]
+__all__ = ["Survey", "audit", "script_on_rank", "survey", "train_on_rank"]
+
+
+def _recorder(plan: Plan, stage: Stage, rank: int, control: bool) -> Recorder:
+    """Also sets the compiler up, which must happen before the recipe starts."""
+    # DDP reads optimize_ddp in its constructor. The default is left to whatever reached this rank,
+    # and a script is left to itself.
+    asked = plan.settings.optimize_ddp
+    torch_private.configure_compiler(
+        optimize_ddp=None if asked is True or plan.script else asked, fallback_random=plan.random
+    )
+    if plan.xla_devices:
+        xla.configure(plan.xla_devices, control=control)
+    without_dynamo = plan.xla_devices and (control or plan.settings.backend != "openxla")
+    graphs = xla.XlaWatcher() if without_dynamo else GraphWatcher()
+    subject = Run(plan.scratch, "subject")
+    if not control:
+        return Recorder(plan, stage, rank, subject, None, graphs)
+    torch.compiler.set_stance("force_eager")
+    return Recorder(plan, stage, rank, Run(plan.scratch, "control"), subject, graphs)
 
 
 def train_on_rank(
-    train: Callable[[Job], object], plan: Plan, stage: Stage, control: bool
+    train: Callable[[Job], object], plan: Plan, stage: Stage, control: bool, scratch: Path
 ) -> object:
-    rank, device = int(os.environ["RANK"]), plan.claim_device()
-    # DDP reads optimize_ddp in its constructor, so it is set before the recipe starts.
-    torch_private.configure_compiler(
-        optimize_ddp=plan.settings.optimize_ddp, fallback_random=plan.random
-    )
-    subject = Run(plan.scratch, "subject")
-    if control:
-        torch.compiler.set_stance("force_eager")
-        recorder = Recorder(plan, stage, rank, Run(plan.scratch, "control"), follow=subject)
-    else:
-        recorder = Recorder(plan, stage, rank, subject, follow=None)
+    plan, rank = replace(plan, scratch=scratch), own_rank()
+    device = torch.device("xla") if plan.xla_devices else plan.claim_device()
+    recorder = _recorder(plan, stage, rank, control)
     seed_all(plan.settings.seed, "rank", plan.data_rank(rank), stage.steps.start)
     return train(Job(plan, stage, rank, device, recorder))
+
+
+def script_on_rank(path: Path, plan: Plan, control: bool, scratch: Path) -> None:
+    """A restart is torchrun's here: the last rank is killed, and the next attempt is stage two."""
+    plan, rank = replace(plan, scratch=scratch), own_rank()
+    stage = plan.stages[-1 if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else 0]
+    dies = stage != plan.stages[-1] and rank == stage.world_size - 1
+    recorder = _recorder(plan, stage, rank, control)
+    run_script(path, recorder, len(stage.steps) + 1 if dies else None)
 
 
 @dataclass(frozen=True)

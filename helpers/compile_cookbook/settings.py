@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -32,6 +33,7 @@ class Settings:
     seed: int = 0
     timeout: float = 900.0
     results_dir: Path | None = None
+    ray_address: str | None = None
 
     def updated(self, values: Mapping[str, object]) -> Self:
         """A copy with `values` parsed and checked. They may be text, as papermill passes them."""
@@ -109,6 +111,16 @@ def _optimize_ddp(name: str, value: object) -> bool | str:
     return _choice("true", "false", *optimize_ddp_modes())(name, value)
 
 
+def _ray_address(name: str, value: object) -> str | None:
+    if _is_none(value):
+        return None
+    text = str(value).strip()
+    match = re.fullmatch(r"auto|(?:ray://)?[^\s/]+:(\d{1,5})", text, re.ASCII)
+    if not match or int(match[1] or 0) > 65535:
+        raise UsageError(f"{name} must be HOST:PORT, ray://HOST:PORT or auto, not {value!r}.")
+    return text
+
+
 def _directory(name: str, value: object) -> Path | None:
     return None if _is_none(value) else writable_directory(name, str(value))
 
@@ -140,5 +152,6 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "seed": _whole(0),
     "timeout": _seconds,
     "results_dir": _directory,
+    "ray_address": _ray_address,
 }
 NAMES = tuple(item.name for item in fields(Settings))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from traceback import FrameSummary
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ WRAPPED_UNDER = {
     "DistributedDataParallel": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "_FabricModule": "_forward_module",
+    "DeepSpeedEngine": "module",
 }
 
 _PRELOAD = (
@@ -58,9 +61,14 @@ def optimize_ddp_modes() -> tuple[str, ...]:
     return tuple(_ddp_optimization_mode)
 
 
-def configure_compiler(*, optimize_ddp: bool | str, fallback_random: bool) -> None:
+def current_optimize_ddp() -> bool | str:
+    return importlib.import_module("torch._dynamo.config").optimize_ddp
+
+
+def configure_compiler(*, optimize_ddp: bool | str | None, fallback_random: bool) -> None:
     config: Any = importlib.import_module("torch._dynamo.config")
-    config.optimize_ddp = optimize_ddp
+    if optimize_ddp is not None:
+        config.optimize_ddp = optimize_ddp
     if fallback_random:
         config = importlib.import_module("torch._inductor.config")
         config.fallback_random = True
@@ -68,6 +76,16 @@ def configure_compiler(*, optimize_ddp: bool | str, fallback_random: bool) -> No
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
+
+
+def compiled_methods(module: nn.Module) -> list[str]:
+    """Methods that were replaced by compiled ones on this instance, as Lightning's Trainer does."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable")
+        if not name.startswith("_")
+    ]
 
 
 def in_backward() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import get_args
 
-from ..result import Comparison, Failure, Kind, RankFacts, Verdict
+from ..result import LAUNCHER_RANK, Comparison, Failure, Kind, RankFacts, Verdict
 
 _KINDS = get_args(Kind)  # In the order in which a step computes them.
 
@@ -39,8 +39,9 @@ class Decision:
 def decide(evidence: Evidence) -> Decision:
     subject = evidence.subject
     if subject.timed_out:
-        stuck = [failure.rank for failure in subject.failures if failure.story]
-        return Decision("timeout", f"Time ran out after {evidence.timeout:g} s on {_ranks(stuck)}.")
+        stuck = [f.rank for f in subject.failures if f.story and f.rank != LAUNCHER_RANK]
+        where = f"on {_ranks(stuck)}" if stuck else "in the launcher"
+        return Decision("timeout", f"Time ran out after {evidence.timeout:g} s {where}.")
     if subject.failures:
         return _error(evidence)
     if culprit := first_finding(subject.comparisons):
@@ -93,7 +94,7 @@ def _ranks(ranks: list[int]) -> str:
 def _error(evidence: Evidence) -> Decision:
     first, too = evidence.subject.failures[0], bool(evidence.control.failures)
     context = "With or without compile" if too else "Only with compile"
-    return Decision("error", f"{context}, rank {first.rank} {tell(first)}.", None, too)
+    return Decision("error", f"{context}, {first.who} {tell(first)}.", None, too)
 
 
 def _describe(row: Comparison) -> str:
@@ -138,7 +139,7 @@ def _control_fault(evidence: Evidence) -> str | None:
     if control.timed_out:
         return f"The run without compile did not finish within {evidence.timeout:g} s."
     if control.failures:
-        return f"Without compile, rank {control.failures[0].rank} {tell(control.failures[0])}."
+        return f"Without compile, {control.failures[0].who} {tell(control.failures[0])}."
     if any(facts.graphs for facts in control.ranks):
         return "The run without compile ran a compiled graph, so it is no control."
     if any(len(f.losses) < steps for f, steps in zip(control.ranks, evidence.steps, strict=True)):

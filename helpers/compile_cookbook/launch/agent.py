@@ -8,10 +8,8 @@ import gc
 import importlib
 import json
 import os
-import re
 import select
 import shutil
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -22,13 +20,13 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 
 from .. import torch_private
 from ..result import Failure
+from . import failures
 from . import rank as rank_module
+from .hosted_watch import HostedWatch
 from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
 from .protocol import LaunchDirectory, Outcome, Request
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# What a healthy rank raises when a peer has gone.
-_PEER_LOST = re.compile(r"Connection (closed|reset|refused)|Broken pipe|ncclRemoteError")
 
 
 class ClientGone(Exception):
@@ -37,13 +35,16 @@ class ClientGone(Exception):
 
 def _environment(request: Request, rank: int, run_id: str) -> dict[str, str]:
     """What torchrun gives a rank on a single node, with every socket on loopback."""
+    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+    loopback["MASTER_ADDR"] = "127.0.0.1"
+    if request.hosted:
+        return loopback
     values = {
+        **loopback,
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), request.world_size),
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
         "GROUP_RANK": 0,
         "GROUP_WORLD_SIZE": 1,
-        "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": request.port,
         "OMP_NUM_THREADS": request.threads,
         "TORCHELASTIC_RUN_ID": run_id,
@@ -56,35 +57,17 @@ def _environment(request: Request, rank: int, run_id: str) -> dict[str, str]:
 
 def _start(directory: LaunchDirectory, request: Request) -> PContext:
     ranks, path = range(request.world_size), str(directory.path)
-    arguments = (path,) if request.fork else ("-P", "-m", rank_module.__name__, path)
+    if request.hosted:
+        ranks, path = range(1), str(directory.launcher.path)
+    program = () if request.fork else ("-P", "-m", rank_module.__name__)
     return start_processes(
         name="cookbook",
         entrypoint=rank_module.main if request.fork else sys.executable,
-        args=dict.fromkeys(ranks, arguments),
+        args={rank: (*program, path, str(rank)) for rank in ranks},
         envs={rank: _environment(request, rank, directory.path.name) for rank in ranks},
-        logs_specs=DefaultLogsSpecs(log_dir=str(directory.path / "elastic")),
+        logs_specs=DefaultLogsSpecs(log_dir=os.path.join(path, "elastic")),
         start_method="fork",
     )
-
-
-def _death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Failure:
-    if exit_code is None:
-        summary = "exited before its function returned"
-    elif exit_code >= 0:
-        summary = f"exited with status {exit_code} before its function returned"
-    else:
-        summary = f"was killed by {signal.strsignal(-exit_code)} (signal {-exit_code})"
-        if exit_code == -signal.SIGKILL:
-            summary = "was killed by SIGKILL, which is also how the system ends a process that "
-            summary += "runs out of memory"
-    log_tail = "\n".join(directory.text("log", rank).splitlines()[-20:])
-    return Failure(rank, summary, f"{log_tail}\n{directory.text('stack', rank)}".strip())
-
-
-def _main_thread_first(dump: str) -> str:
-    """faulthandler lists the oldest thread last, and native threads with no frames among them."""
-    threads = [thread.strip() for thread in dump.split("\n\n") if "File " in thread]
-    return "\n\n".join(reversed(threads)) or "It gave no stack."
 
 
 def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> list[Failure]:
@@ -94,21 +77,8 @@ def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> lis
             ranks[rank].send_signal(rank_module.STACK_SIGNAL)
     wait_until(lambda: all(directory.text("stack", rank) for rank in running), 3.0)
     time.sleep(0.1)  # A stack is written line by line.
-    stuck = [
-        Failure(rank, "was still running", _main_thread_first(directory.text("stack", rank)))
-        for rank in running
-    ]
+    stuck = [failures.stuck(directory, rank) for rank in running]
     return stuck + [Failure(rank, "had finished", "") for rank in ranks if rank not in running]
-
-
-def _raised(directory: LaunchDirectory, world_size: int) -> list[Failure]:
-    found = [directory.get("failure", r) for r in range(world_size) if directory.has("failure", r)]
-    # By when each error first appeared, so that ranks with the same error stay in rank order.
-    first_seen = {failure.summary: at for at, failure in sorted(found, key=lambda f: -f[0])}
-    return sorted(
-        (failure for _, failure in found),
-        key=lambda failure: (bool(_PEER_LOST.search(failure.summary)), first_seen[failure.summary]),
-    )
 
 
 class Agent:
@@ -128,16 +98,19 @@ class Agent:
 
     def _watch(self, directory: LaunchDirectory, request: Request, context: PContext) -> Outcome:
         ranks = {rank: psutil.Process(pid) for rank, pid in context.pids().items()}
+        if request.hosted:
+            watch = HostedWatch(directory, request, ranks[0])
+            return watch.outcome(lambda: self._wait_for_input(0.02))
         deadline = time.monotonic() + request.timeout
         while True:
-            if _raised(directory, request.world_size):
+            if failures.raised(directory, request.world_size):
                 time.sleep(0.2)  # The rank that caused it may be about to report, or to die.
             gone = [r for r in ranks if not is_alive(ranks[r]) and not directory.has("value", r)]
             if gone:
                 ended = context.wait(timeout=2, period=0.05)
                 codes = {r: f.exitcode for r, f in ended.failures.items()} if ended else {}
-                return Outcome(failures=[_death(directory, r, codes.get(r)) for r in gone])
-            if raised := _raised(directory, request.world_size):
+                return Outcome(failures=[failures.death(directory, r, codes.get(r)) for r in gone])
+            if raised := failures.raised(directory, request.world_size):
                 return Outcome(failures=raised)
             if all(directory.has("value", rank) for rank in ranks):
                 return Outcome()
@@ -174,7 +147,8 @@ def main() -> None:
     adopt_orphans()
     if preload:
         torch_private.preload_compiler()
-        importlib.import_module("..runs", __package__)
+        for name in ("..runs", *sys.argv[3:]):
+            importlib.import_module(name, __package__)
         gc.freeze()  # Or each rank's collector walks, and so copies, all that it inherited.
     Agent(client_pid).serve()
     os._exit(0)

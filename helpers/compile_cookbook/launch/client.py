@@ -11,9 +11,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -21,10 +22,13 @@ import cloudpickle
 import psutil
 from torch.distributed import TCPStore
 
+from ..settings import Settings
+from .hosted import Launch, host
 from .paths import portable
 from .processes import stop_descendants
 from .protocol import LaunchDirectory, Outcome, Request
 from .task import Task
+from .worker import Worker
 
 # How long past a run's time limit the agent may take: it imports torch before the clock starts.
 _AGENT_GRACE = 300.0
@@ -32,12 +36,11 @@ _LOG_LIMIT = 10_000_000
 
 
 class _AgentProcess:
-    def __init__(self, environment: dict[str, str], fork: bool) -> None:
-        self.environment, self.fork = environment, fork
+    def __init__(self, environment: dict[str, str], arguments: list[str]) -> None:
+        self.environment, self.arguments = environment, arguments
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the agent
-        module, mode = f"{__package__}.agent", "preload" if fork else "plain"
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(os.getpid()), mode],
+            [sys.executable, "-P", "-m", f"{__package__}.agent", str(os.getpid()), *arguments],
             stdin=subprocess.PIPE,
             stdout=self.log,
             stderr=self.log,
@@ -79,20 +82,24 @@ def stop_idle_agents() -> None:
             _idle.pop().stop()
 
 
-def _acquire(fork: bool, use_gpus: bool) -> _AgentProcess:
+def _acquire(arguments: list[str], use_gpus: bool, remote: bool) -> _AgentProcess:
     """An agent that started under today's environment, since torch reads much of it at import."""
     environment = {name: v for name, v in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
     environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+    # A launcher, or ninja, must be this environment's, whether or not it was activated.
+    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if not remote:  # Despite its name, this binds Ray to loopback on Linux too.
+        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if not use_gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with _idle_lock:
         while _idle:
             agent = _idle.pop()
-            same = (agent.environment, agent.fork) == (environment, fork)
+            same = (agent.environment, agent.arguments) == (environment, arguments)
             if same and agent.process.poll() is None:
                 return agent
             agent.stop()
-    return _AgentProcess(environment, fork)
+    return _AgentProcess(environment, arguments)
 
 
 def _loopback_store() -> TCPStore:
@@ -120,13 +127,22 @@ def _read_log(path: Path) -> str:
 class Launcher:
     """Launches that share one scratch directory, which is removed on leaving the `with` block.
 
-    CPU ranks are forked from an agent that has imported torch and done nothing else. With
-    `use_gpus` or `new_interpreters`, each rank is a new Python process instead.
+    CPU ranks are forked from an agent that has imported torch and the modules in `preload`, and
+    done nothing else. With `use_gpus` or `new_interpreters`, each rank is a new Python process.
+    `remote` is for ranks on an existing Ray cluster.
     """
 
-    def __init__(self, *, use_gpus: bool = False, new_interpreters: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        use_gpus: bool = False,
+        new_interpreters: bool = False,
+        preload: Sequence[str] = (),
+        remote: bool = False,
+    ) -> None:
         self._fork = sys.platform == "linux" and not (use_gpus or new_interpreters)
-        self._use_gpus = use_gpus
+        self._use_gpus, self._remote = use_gpus, remote
+        self._agent_arguments = ["preload", *preload] if self._fork else ["plain"]
 
     def __enter__(self) -> Self:
         self.scratch = Path(tempfile.mkdtemp(prefix="compile-cookbook-"))
@@ -145,14 +161,51 @@ class Launcher:
         on_status: Callable[[str], None] = lambda text: None,
     ) -> Outcome:
         """Call `function()` on `world_size` new ranks, in the environment that torchrun sets."""
+        directory, store = self._directory(function), _loopback_store()
+        try:
+            request = Request(world_size, store.port, timeout, self._fork, threads)
+            return self._launch(directory, request, on_status)
+        finally:
+            del store
+
+    def run_hosted(
+        self,
+        start: Callable[[Launch], object],
+        function: Callable[[Path], object],
+        settings: Settings,
+        *,
+        timeout: float,
+        threads: int,
+        on_status: Callable[[str], None],
+    ) -> Outcome:
+        """Call `start` in a new process, for a framework to call `function(scratch)` on its ranks.
+
+        Without a `ray_address` it is cut off from the network, where the machine allows that.
+        """
+        directory, deadline = self._directory(function), time.time() + timeout
+        worker = Worker(self.scratch, directory.path.name, deadline, threads)
+        own = directory.launcher
+        own.path.mkdir()
+        own.put("task", Task.of(partial(host, start, worker, settings)))
+        request = Request(settings.world_size, 0, timeout, self._fork, threads, True, deadline)
+        outcome = self._launch(directory, request, on_status)
+        outcome.launcher_log = _read_log(own.file("log", 0))
+        outcome.exposed = own.has("value", 0) and cloudpickle.loads(own.get("value", 0))
+        return outcome
+
+    def _directory(self, function: Callable[..., object]) -> LaunchDirectory:
         directory = LaunchDirectory(Path(tempfile.mkdtemp(prefix="launch-", dir=self.scratch)))
         directory.put("task", Task.of(function))
-        store = _loopback_store()
-        directory.put("request", Request(world_size, store.port, timeout, self._fork, threads))
-        agent = _acquire(self._fork, self._use_gpus)
+        return directory
+
+    def _launch(
+        self, directory: LaunchDirectory, request: Request, on_status: Callable[[str], None]
+    ) -> Outcome:
+        directory.put("request", request)
+        agent = _acquire(self._agent_arguments, self._use_gpus, self._remote)
         try:
             agent.send(self.scratch, directory.path)
-            deadline = time.monotonic() + timeout + _AGENT_GRACE
+            deadline = time.monotonic() + request.timeout + _AGENT_GRACE
             while not directory.has("outcome"):
                 if agent.process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(
@@ -164,11 +217,9 @@ class Launcher:
         except BaseException:
             agent.stop()
             raise
-        finally:
-            del store
         with _idle_lock:
             _idle.append(agent)
-        return self._collect(directory, world_size)
+        return self._collect(directory, request.world_size)
 
     def _collect(self, directory: LaunchDirectory, world_size: int) -> Outcome:
         outcome: Outcome = directory.get("outcome")

@@ -8,6 +8,8 @@ from typing import Any
 from ..files import write_atomic
 from ..result import Failure
 
+LAUNCHER = "launcher"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -18,6 +20,8 @@ class Request:
     timeout: float
     fork: bool  # Fork the ranks from the agent, which has torch loaded, or start new interpreters.
     threads: int
+    hosted: bool = False  # Start one process, in which a framework's launcher starts the ranks.
+    deadline: float = 0.0  # For a hosted launch, by the wall clock, which its ranks share.
 
 
 @dataclass
@@ -28,11 +32,18 @@ class Outcome:
     failures: list[Failure] = field(default_factory=list)  # The root cause comes first.
     values: list[Any] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
+    launcher_log: str = ""
+    exposed: bool = False  # A framework's launcher ran with no network namespace around it.
 
 
 @dataclass(frozen=True)
 class LaunchDirectory:
     path: Path
+
+    @property
+    def launcher(self) -> "LaunchDirectory":
+        """Where the process that runs a framework's launcher is rank 0 of a launch of its own."""
+        return LaunchDirectory(self.path / LAUNCHER)
 
     def file(self, kind: str, rank: int | None = None) -> Path:
         return self.path / (kind if rank is None else f"rank{rank}.{kind}")

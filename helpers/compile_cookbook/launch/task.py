@@ -7,6 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, ModuleType
 from typing import Any
@@ -37,7 +38,7 @@ class Task:
     cells: dict[str, list[str]]  # Source by file name, so that tracebacks can show it.
 
     @classmethod
-    def of(cls, function: Callable[[], object]) -> "Task":
+    def of(cls, function: Callable[..., object]) -> "Task":
         buffer = io.BytesIO()
         try:
             _Pickler(buffer).dump(function)
@@ -53,9 +54,10 @@ class Task:
         }
         return cls(buffer.getvalue(), os.getcwd(), [*sys.path, os.getcwd()], cells)
 
-    def unpack(self) -> Callable[[], object]:
-        os.chdir(self.cwd)
-        sys.path[:] = self.path
+    def unpack(self) -> Callable[..., object]:
+        with suppress(FileNotFoundError):  # On another node.
+            os.chdir(self.cwd)
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
         for name, lines in self.cells.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
         return cloudpickle.loads(self.function)

@@ -33,6 +33,9 @@ class GraphWatcher:
     def watch(self, model: nn.Module) -> None:
         self._slots += parameter_slots(model)
 
+    def begin_step(self) -> None:
+        self.training = True
+
     def _announce(self) -> None:
         self._compiles += 1
         report_status(f"compiling graph {self._compiles}")
@@ -100,7 +103,8 @@ def _first_line(text: str) -> str:
 
 def _explanation(message: str) -> str:
     match = re.search(r"Explanation: (.+)", message)
-    return match[1].strip() if match else _first_line(message)
+    text = match[1].strip() if match else _first_line(message)
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def _where(place: FrameSummary | None) -> str:

@@ -1,5 +1,8 @@
 """Writing one rank's steps to disk."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -10,30 +13,52 @@ from .. import torch_private
 from ..launch.rank import report_status
 from ..plan import Plan, Stage
 from ..result import Bucket, RankFacts
-from . import shards, structure
+from . import checkpoint, shards, structure
 from .flags import read_flags
 from .graphs import GraphWatcher
-from .store import Run, Step
+from .store import Run, Step, Stored
 
 
 class Recorder:
     """Only reads, with one exception: given `follow`, it takes on that run's weights after each
     step, so that both runs compute the next step from equal weights."""
 
-    def __init__(self, plan: Plan, stage: Stage, rank: int, run: Run, follow: Run | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        stage: Stage,
+        rank: int,
+        run: Run,
+        follow: Run | None,
+        graphs: GraphWatcher,
+    ) -> None:
         self.run, self._steps = run, stage.steps
         self._plan, self._rank, self._follow = plan, rank, follow
-        self._graphs = GraphWatcher()
+        self._graphs = graphs
+        self._gradients: dict[str, Stored | None] | None = None
         self._losses: list[float] = []
 
     def watch(self, model: nn.Module) -> None:
+        structure.mark_plain(model)
         self._graphs.watch(model)
 
     def begin_training(self) -> None:
-        self._graphs.training = True
+        self._graphs.begin_step()
         report_status(
             f"step {self._steps.start + len(self._losses)} of {self._plan.settings.steps}"
         )
+
+    @torch.no_grad()
+    def record_gradients(self, model: nn.Module) -> None:
+        self._gradients = shards.gradients(model, self.run.store)
+
+    def record_checkpoint(self, state: Mapping[str, Tensor]) -> None:
+        number = self._steps.start + len(self._losses) - 1
+        if not self._losses or not (step := self.run.step(self._rank, number)):
+            raise RuntimeError("job.record_checkpoint needs a recorded step before it.")
+        outcome = checkpoint.try_loading(self._plan.build_model(), state, step.weights)
+        facts = replace(self.run.facts(self._rank, self._steps), checkpoint=outcome)
+        self.run.write(self._rank, number, step, facts)
 
     @torch.no_grad()
     def record(self, model: nn.Module, loss: Tensor | float) -> None:
@@ -51,12 +76,13 @@ class Recorder:
         ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
         step = Step(
             loss=self._losses[-1],
-            gradients=shards.gradients(model, store),
+            gradients=self._gradients or shards.gradients(model, store),
             weights=shards.weights(model, store),
             buffers={name: store(buffer) for name, buffer in structure.buffers(model).items()},
             shares_buffers=ddp is not None and ddp.broadcast_buffers,
             float32_flags=read_flags(self._plan.settings.device),
         )
+        self._gradients = None
         self.run.write(self._rank, number, step, self._facts(model, parameters, ddp))
         if self._follow and (leader := self._follow.step(self._rank, number)):
             shards.load(model, leader.weights)
@@ -86,4 +112,6 @@ class Recorder:
                 for i, held in enumerate(reduced)
             ],
             losses=self._losses,
+            dist_backend=str(dist.get_backend()) if dist.is_initialized() else "",
+            optimize_ddp=torch_private.current_optimize_ddp(),
         )

@@ -2,8 +2,9 @@
 
 import hashlib
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -75,7 +76,14 @@ class Run:
 
     def step(self, rank: int, number: int) -> Step | None:
         path = self.directory / f"rank{rank}.step{number}"
-        return pickle.loads(path.read_bytes()) if path.exists() else None
+        if not path.exists():
+            return None
+        step: Step = pickle.loads(path.read_bytes())
+        here = self.scratch / "tensors"  # It may have been written on another node.
+        tables: list[dict[str, Any]] = [step.gradients, step.weights, step.buffers]
+        for table in tables:
+            table |= {n: replace(s, path=here / s.path.name) for n, s in table.items() if s}
+        return step
 
     def facts(self, rank: int, steps: range) -> RankFacts:
         """What the rank knew at the last of `steps` that it recorded."""

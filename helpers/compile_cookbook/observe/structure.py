@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..torch_private import WRAPPED_UNDER, is_compiled_in_place
+from ..torch_private import WRAPPED_UNDER, compiled_methods, is_compiled_in_place
+
+_PLAIN = "_compile_cookbook_plain_model"
 
 
 def _wrapped_under(module: nn.Module) -> str | None:
@@ -15,13 +17,24 @@ def _wrapped_under(module: nn.Module) -> str | None:
     return next((WRAPPED_UNDER[name] for name in names if name in WRAPPED_UNDER), None)
 
 
-def _plain_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def mark_plain(model: nn.Module) -> None:
+    """Names count from this module, even once a LightningModule or the like holds it."""
+    vars(model)[_PLAIN] = True
+
+
+def _unwrapped(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     if inner := _wrapped_under(module):
-        yield from _plain_modules(getattr(module, inner), prefix)
+        yield from _unwrapped(getattr(module, inner), prefix)
         return
     yield prefix, module
     for name, child in module.named_children():
-        yield from _plain_modules(child, f"{prefix}{name}.")
+        yield from _unwrapped(child, f"{prefix}{name}.")
+
+
+def _plain_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    found = list(_unwrapped(module))
+    root = next((prefix for prefix, inside in found if _PLAIN in vars(inside)), "")
+    return [(prefix.removeprefix(root), inside) for prefix, inside in found]
 
 
 def parameter_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
@@ -71,4 +84,6 @@ def nesting(module: nn.Module) -> str:
         text += f"({nesting(getattr(module, inner))})"
     elif inside := Counter(_marked_inside(module)):
         text += f"[{', '.join(f'{count} × {child}' for child, count in inside.items())}]"
+    if not inner and (methods := compiled_methods(module)):
+        text += f" with compiled {'training_step' if 'training_step' in methods else methods[0]}"
     return text + (".compile()" if is_compiled_in_place(module) else "")

@@ -7,8 +7,9 @@ from ..result import Comparison, RankFacts, Result
 
 def setup(result: Result) -> str:
     mode = "" if result.mode == "default" else f" ({result.mode})"
+    over = "" if result.device == "xla" else f" over {result.dist_backend}"
     return (
-        f"{result.world_size} × {result.device} over {result.dist_backend}, "
+        f"{result.world_size} × {result.device}{over}, "
         f"{result.backend}{mode}, optimize_ddp={result.optimize_ddp}, {result.precision}, "
         f"{result.steps} steps, torch {result.versions.get('torch', 'unknown')}"
     )
@@ -33,6 +34,14 @@ def _compiled(facts: RankFacts) -> str:
     )
 
 
+def _split(facts: RankFacts) -> str:
+    if facts.optimize_ddp is None:
+        return ""
+    pieces = [len(split) for split in facts.splits if len(split) > 1]
+    split = f"split into {' and '.join(map(str, pieces))} pieces" if pieces else "no graph split"
+    return f"optimize_ddp={facts.optimize_ddp} on the rank, {split}"
+
+
 def summary(result: Result) -> dict[str, str]:
     """The lines of a report's table. A run that recorded no step has none of them."""
     recorded = [facts for facts in result.ranks if facts.losses]
@@ -41,15 +50,20 @@ def summary(result: Result) -> dict[str, str]:
     first, last = (sum(f.losses[i] for f in recorded) / len(recorded) for i in (0, -1))
     size, mesh = recorded[0].group_size, recorded[0].mesh
     group = f"a process group of {size}" if size else "no process group"
-    return {
+    lines = {
         "Nesting": _per_rank(result, lambda facts: facts.nesting or "not recorded"),
         "Compiled": _per_rank(result, _compiled),
+        "DDP": _per_rank(result, _split)
+        if "DistributedDataParallel" in recorded[0].nesting
+        else "",
         "Ranks": (
             f"{group}{f', mesh {mesh}' if mesh else ''}; parameters held: "
             f"{_per_rank(result, lambda facts: f'{facts.held_share:.1%}')}"
         ),
         "Loss": f"{first:.3f} to {last:.3f}",
+        "Checkpoint": recorded[0].checkpoint,
     }
+    return {label: text for label, text in lines.items() if text}
 
 
 def compiler_events(result: Result) -> list[str]:

@@ -49,7 +49,8 @@ def _stories(result: Result) -> str:
         if len(story) > _STORY_LIMIT:
             story = f"{story[: _STORY_LIMIT // 3]}\n[...]\n{story[-2 * _STORY_LIMIT // 3 :]}"
         style = "max-height:24em;overflow:auto;white-space:pre;font-size:.85em;color:inherit"
-        title = f"Rank {failure.rank}: {'stack' if result.verdict == 'timeout' else 'full error'}"
+        what = "stack" if result.verdict == "timeout" else "full error"
+        title = f"{failure.who.capitalize()}: {what}"
         parts.append(details(title, f'<pre style="{style}">{text(story)}</pre>'))
     return "".join(parts)
 
@@ -86,7 +87,7 @@ def render(result: Result) -> str:
     colour = _BADGE.get(result.verdict, _FAILED)
     summary = {**facts.summary(result), "Run": facts.setup(result)}
     lines = "".join(
-        f'<div style="display:flex;gap:.6em"><span style="flex:0 0 4.8em;opacity:.75">{label}'
+        f'<div style="display:flex;gap:.6em"><span style="flex:0 0 5.6em;opacity:.75">{label}'
         f'</span><span style="min-width:0">{text(value)}</span></div>'
         for label, value in [*summary.items(), *(("Note", note) for note in result.notes)]
     )

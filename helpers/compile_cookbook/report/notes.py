@@ -8,7 +8,7 @@ def _listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers))
 
 
-def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int]) -> list[str]:
+def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int], exposed: bool) -> list[str]:
     settings, found = plan.settings, []
     if plan.random:
         found.append(
@@ -23,8 +23,11 @@ def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int]) -> list[s
             f"by a few roundings changes one process's result by as much."
         )
     for stage in plan.stages[1:]:
+        event = "every process ended"
+        if plan.script:
+            event = f"rank {stage.world_size - 1} was killed with SIGKILL"
         found.append(
-            f"After step {stage.steps.start - 1} every process ended, and a new group of "
+            f"After step {stage.steps.start - 1} {event}, and a new group of "
             f"{stage.world_size} carried on. The reference ran without a stop."
         )
     if plan.loop.param_dtype:
@@ -34,7 +37,19 @@ def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int]) -> list[s
             found.append(f"Rank {rank} ran step {_listed(facts.uncompiled_steps)} uncompiled.")
     if settings.mode != "default" and settings.backend != "inductor":
         found.append(f"mode={settings.mode} has no effect with backend={settings.backend}.")
+    if (made := ranks[0].dist_backend) and settings.dist_backend not in made:
+        found.append(f"The process group is on {made}: dist_backend has no effect on this check.")
     nesting = ranks[0].nesting
+    if exposed:
+        found.append(
+            "This machine allows no private network namespace, so the framework's rendezvous store "
+            "listened on every interface while the check ran, as it does in ordinary use."
+        )
+    if plan.xla_devices:
+        found.append(
+            f"One process drives {plan.xla_devices} XLA devices, and is compared with one CPU "
+            f"process on the same global batch. Without compile, each operation runs on its own."
+        )
     if settings.optimize_ddp is not True and nesting and "DistributedDataParallel" not in nesting:
         found.append(f"optimize_ddp={settings.optimize_ddp} has no effect without the DDP wrapper.")
     return found

@@ -20,5 +20,8 @@ def render(result: Result) -> str:
         story = failure.story.splitlines()
         # A traceback ends with the cause, and a stack dump starts with it.
         shown = story[:_STORY_LINES] if result.verdict == "timeout" else story[-_STORY_LINES:]
-        lines += [f"Rank {failure.rank}:", *(f"  {line}" for line in shown or [failure.summary])]
+        lines += [
+            f"{failure.who.capitalize()}:",
+            *(f"  {line}" for line in shown or [failure.summary]),
+        ]
     return f"{result}\n" + textwrap.indent("\n".join(lines), "  ")

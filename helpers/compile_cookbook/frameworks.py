@@ -1,0 +1,56 @@
+"""The optional frameworks: which recipe needs which, and how to get it."""
+
+import logging
+import warnings
+from dataclasses import dataclass
+from importlib import import_module, metadata
+
+
+@dataclass(frozen=True)
+class Framework:
+    packages: tuple[str, ...] = ()
+    how: str = ""
+    # Imported once, in the process that CPU ranks are forked from. None may start a thread.
+    preload: tuple[str, ...] = ()
+    xla: bool = False
+
+    def absence(self) -> str | None:
+        """What is missing and how to get it, or None if everything is installed."""
+        missing = [name for name in self.packages if not any(metadata.distributions(name=name))]
+        return f"{missing[0]} is not installed. {self.how}" if missing else None
+
+    def import_quietly(self) -> None:
+        """Spare a page the remarks that a framework makes about this machine when imported."""
+        level = logging.root.manager.disable
+        logging.disable(logging.WARNING)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                for name in self.preload:
+                    import_module(name)
+        finally:
+            logging.disable(level)
+
+
+def _from_pip(requirements: str, packages: str, *preload: str) -> Framework:
+    return Framework(tuple(packages.split()), f"Run: pip install {requirements}", preload)
+
+
+_LIGHTNING = _from_pip("lightning", "lightning", "lightning")
+_BY_RECIPE = {
+    "lightning": _LIGHTNING,
+    "fabric": _LIGHTNING,
+    "accelerate": _from_pip("accelerate", "accelerate", "accelerate"),
+    "hf_trainer": _from_pip(
+        "transformers accelerate", "transformers accelerate", "transformers.trainer"
+    ),
+    "ray_train": _from_pip("'ray[train]'", "ray", "ray.train.torch"),
+    "deepspeed": _from_pip("deepspeed ninja", "deepspeed ninja", "deepspeed"),
+    "megatron": _from_pip("megatron-core", "megatron-core", "megatron.core"),
+    "xla": Framework(
+        ("torch-xla",), "It needs an older torch, so in a clone run: scripts/xla run", xla=True
+    ),
+}
+
+
+def of_recipe(name: str) -> Framework:
+    return _BY_RECIPE.get(name, Framework())

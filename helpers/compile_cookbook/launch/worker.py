@@ -1,0 +1,65 @@
+"""A rank that a framework started, and not the agent. It leaves the same files."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from . import rank as rank_module
+from .protocol import LaunchDirectory
+
+
+def own_rank() -> int:
+    # Lightning's first process has neither variable, and its others have only the second.
+    return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Call it in each of the framework's workers. It returns, or raises, as the function does."""
+
+    scratch: Path
+    name: str  # Of the launch directory, in `scratch`.
+    deadline: float  # By the wall clock.
+    threads: int
+
+    @property
+    def directory(self) -> LaunchDirectory:
+        return LaunchDirectory(self.scratch / self.name)
+
+    def moved(self, scratch: Path) -> Self:
+        return replace(self, scratch=scratch)
+
+    def __call__(self) -> None:
+        directory, rank = self.directory, own_rank()
+        stack = rank_module.redirect(directory, rank)
+        faulthandler.dump_traceback_later(max(0.1, self.deadline - time.time()), file=stack)
+        # A failure that torchrun is going to retry is not yet the run's.
+        restarts, most = (
+            int(os.environ.get(f"TORCHELASTIC_{name}", 0))
+            for name in ("RESTART_COUNT", "MAX_RESTARTS")
+        )
+        if final := restarts >= most:
+            directory.put("process", (os.getpid(), psutil.Process().create_time()), rank)
+            # A launcher ends the others with SIGTERM once one has failed. They are not the cause.
+            stopped = os.open(directory.file("stopped", rank), os.O_WRONLY | os.O_CREAT)
+            faulthandler.register(signal.SIGTERM, stopped, chain=True)
+        try:
+            rank_module.call(directory, rank, self.threads, self.scratch)
+        except BaseException as error:
+            if final:
+                rank_module.leave_failure(directory, rank, error)
+            raise
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def run_from(path: str) -> None:
+    """What the script of a launch runs."""
+    pickle.loads(Path(path).read_bytes())()

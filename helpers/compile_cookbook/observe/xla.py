@@ -1,0 +1,75 @@
+"""XLA compiles without Dynamo, so it has a control and counters of its own."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from ..result import Recompile
+from .graphs import GraphWatcher
+
+
+@contextmanager
+def _nothing() -> Iterator[None]:
+    """A context and a decorator, as `torch_xla.compile()` is."""
+    yield
+
+
+def configure(devices: int, *, control: bool) -> None:
+    """Call before torch_xla's runtime starts."""
+    os.environ.setdefault("PJRT_DEVICE", "CPU")
+    os.environ["CPU_NUM_DEVICES"] = str(devices)
+    if not control:
+        return
+    # Operations that are dispatched one by one, and ahead of time, deadlock in their collectives.
+    os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
+    import torch_xla
+
+    def leave_alone(function: Callable[..., Any] | None = None, *_: Any, **__: Any) -> Any:
+        return function or _nothing()
+
+    # What `set_stance("force_eager")` is to Dynamo.
+    torch_xla.experimental.eager_mode(True)
+    torch_xla.compile = leave_alone
+
+
+def _counts() -> tuple[int, int, int]:
+    """Whole graphs compiled, single operations compiled, and executions of either."""
+    from torch_xla.debug.metrics import metric_data
+
+    def count(*names: str) -> int:
+        return sum((metric_data(name) or [0])[0] for name in names)
+
+    return (
+        count("CompileTime"),
+        count("EagerOpCompileTime"),
+        count("ExecuteTime", "ExecuteReplicatedTime"),
+    )
+
+
+class XlaWatcher(GraphWatcher):
+    """A step ran compiled if XLA executed a whole graph in it, and no operation on its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._whole = self._single = 0
+        self._before: tuple[int, int, int] | None = None
+
+    def begin_step(self) -> None:
+        self._before = self._before or _counts()
+
+    def end_step(self, step: int, parameters: dict[str, Tensor], *, warm_up: bool) -> None:
+        pairs = zip(_counts(), self._before or _counts(), strict=True)
+        whole, single, executions = (now - before for now, before in pairs)
+        self._whole, self._single, self._before = self._whole + whole, self._single + single, None
+        if executions and self._whole and not self._single:
+            self.compiled_parameters |= parameters.keys()
+        else:
+            self.uncompiled_steps.append(step)
+        if whole and not warm_up:
+            self.recompiles.append(Recompile(step, "the step", "XLA traced another graph"))
+
+    def graphs(self) -> int:
+        return self._whole
