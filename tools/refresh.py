@@ -41,5 +41,8 @@ if __name__ == "__main__":
         chosen = [recipes.find(name) for name in sys.argv[1:] or recipes.all_recipes()]
     except UsageError as error:
         sys.exit(f"Error: {error}")
+    if not sys.argv[1:]:
+        chosen = [recipe for recipe in chosen if recipe.name != "xla"]
+        print("xla is left as it was: `scripts/xla refresh` runs it in its own environment")
     refreshed = [refresh(recipe) for recipe in chosen]
     sys.exit(0 if all(refreshed) else 1)

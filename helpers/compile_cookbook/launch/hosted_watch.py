@@ -67,7 +67,8 @@ class HostedWatch:
         if raised and not failures.lost_a_peer(raised[0]):
             return raised
         began = [rank for rank in unfinished if directory.has("process", rank)]
-        silent = [rank for rank in began if not (raised and directory.text("stopped", rank))]
+        silent = [rank for rank in began if not directory.text("stopped", rank)]
+        silent = silent if silent or raised else began
         if dead := [rank for rank in self._died if rank in silent][:1] or silent:
             told = directory.launcher.text("log", 0)[-3000:]
             deaths = (failures.death(directory, rank, None) for rank in dead)

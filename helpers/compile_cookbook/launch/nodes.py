@@ -17,7 +17,7 @@ from .mirror import Mirror
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for documentation.
 
-_UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--mount", "sh", "-ec")
+_UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--mount", "bash", "-ec")
 _WIRING = f"""
 mount -t tmpfs none /run
 ip netns add node0
@@ -49,7 +49,7 @@ def obstacle() -> str | None:
 def _on_node(node: int, command: Sequence[object], copy: Path, folder: Path) -> str:
     mount = shlex.join(["mount", "--bind", str(copy), str(folder)])
     inside = f"{mount}; exec {shlex.join(map(str, command))}"
-    return f"ip netns exec node{node} sh -ec {shlex.quote(inside)} & pid{node}=$!\n"
+    return f"ip netns exec node{node} sh -ec {shlex.quote(inside)} &\n"
 
 
 def run(commands: Sequence[Sequence[object]], folder: Path, workspace: Path) -> None:
@@ -61,12 +61,14 @@ def run(commands: Sequence[Sequence[object]], folder: Path, workspace: Path) -> 
     home, copies = Mirror(folder), [Mirror(workspace / f"node{node}") for node in range(2)]
     for copy in copies:
         copy.root.mkdir()
+        if workspace.is_relative_to(folder):  # Each host gets an empty one of its own.
+            (copy.root / workspace.relative_to(folder)).mkdir(parents=True)
     for name, data in home.changes():
         for copy in copies:
             copy.receive(name, data)
             shutil.copymode(folder / name, copy.root / name)
     script = _WIRING + "".join(_on_node(n, commands[n], copies[n].root, folder) for n in range(2))
-    process = subprocess.Popen([*_UNSHARE, f"{script}wait $pid0; wait $pid1"], env=_environment())
+    process = subprocess.Popen([*_UNSHARE, f"{script}wait -n; wait -n"], env=_environment())
     status = None
     while status is None:
         time.sleep(0.2)

@@ -53,7 +53,7 @@ class Worker:
         try:
             rank_module.call(directory, rank, self.threads, self.scratch)
         except BaseException as error:
-            if final:
+            if final and not directory.text("stopped", rank):
                 rank_module.leave_failure(directory, rank, error)
             raise
         finally:

@@ -23,9 +23,8 @@ def configure(devices: int, *, control: bool) -> None:
     os.environ["CPU_NUM_DEVICES"] = str(devices)
     if not control:
         return
-    # Operations that are dispatched one by one, and ahead of time, deadlock in their collectives.
-    os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
     import torch_xla
+    import torch_xla.distributed.spmd
 
     def leave_alone(function: Callable[..., Any] | None = None, *_: Any, **__: Any) -> Any:
         return function or _nothing()
@@ -33,6 +32,9 @@ def configure(devices: int, *, control: bool) -> None:
     # What `set_stance("force_eager")` is to Dynamo.
     torch_xla.experimental.eager_mode(True)
     torch_xla.compile = leave_alone
+    # Eager mode under SPMD can deadlock, and now and then gives a wrong gradient.
+    torch_xla.runtime.use_spmd = lambda *_, **__: None
+    torch_xla.distributed.spmd.mark_sharding = lambda tensor, *_, **__: tensor
 
 
 def _counts() -> tuple[int, int, int]:

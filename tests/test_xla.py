@@ -1,0 +1,25 @@
+"""The XLA page can fail. `scripts/xla test` runs this, in the environment that has torch-xla."""
+
+import importlib.util
+
+import pytest
+
+from pages import first_check
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("torch_xla"), reason="torch-xla is absent: run scripts/xla test"
+)
+
+
+def test_a_gradient_that_is_averaged_twice(tmp_path):
+    result = first_check("xla", tmp_path, [("loss.backward()", "(loss / devices).backward()")])
+    assert (result.verdict, result.culprit.kind) == ("mismatch", "gradient"), repr(result)
+    assert result.culprit.scale == pytest.approx(0.5)
+
+
+def test_a_step_that_runs_operation_by_operation_is_not_compiled(tmp_path):
+    compiling = "step = torch_xla.compile(step, full_graph=True)"
+    eager = "torch_xla.experimental.eager_mode(True)"
+    unsharded = [("torch_xla.runtime.use_spmd()", "pass"), ("xs.mark_sharding(", "(")]
+    result = first_check("xla", tmp_path, [(compiling, eager), *unsharded], world_size=1)
+    assert result.verdict == "not_compiled", repr(result)
