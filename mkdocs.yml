@@ -1,7 +1,7 @@
 site_name: Compile Cookbook
 site_description: Where torch.compile goes in distributed PyTorch training, proved by running it
 dev_addr: 127.0.0.1:8000
-watch: [notebooks]
+watch: [notebooks, results]
 
 nav:
   - Home: index.md
@@ -10,6 +10,7 @@ nav:
       - Which order: notebooks/ddp/ddp.ipynb
       - DDPOptimizer: notebooks/ddp/ddp_optimizer.ipynb
       - A real training loop: notebooks/ddp/training_loop.ipynb
+      - A real model: notebooks/ddp/real_models.ipynb
   - FSDP:
       - FSDP2: notebooks/fsdp/fsdp2.ipynb
       - FSDP1: notebooks/fsdp/fsdp1.ipynb
@@ -18,7 +19,21 @@ nav:
       - On its own: notebooks/tp/tensor_parallel.ipynb
       - With DDP: notebooks/tp/ddp_tp.ipynb
       - With FSDP2: notebooks/tp/fsdp_tp.ipynb
+  - Integrations:
+      - torchrun: notebooks/integrations/torchrun.ipynb
+      - Lightning: notebooks/integrations/lightning.ipynb
+      - Fabric: notebooks/integrations/fabric.ipynb
+      - Accelerate: notebooks/integrations/accelerate.ipynb
+      - Trainer: notebooks/integrations/hf_trainer.ipynb
+      - Ray Train: notebooks/integrations/ray_train.ipynb
+      - DeepSpeed: notebooks/integrations/deepspeed.ipynb
+      - Megatron: notebooks/integrations/megatron.ipynb
+      - XLA: notebooks/integrations/xla.ipynb
+  - Evidence:
+      - accuracy.md
+      - versions.md
   - Reference:
+      - sweeps.md
       - parity.md
       - results.md
       - launcher.md

@@ -28,12 +28,15 @@ def code(cells):
 
 
 def checks(cell):
+    if cell.source.startswith("%%writefile"):
+        return []
     calls = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Call))
     return [call for call in calls if ast.unparse(call.func) == "book.check"]
 
 
 def is_recommended(call):
-    return not any(k.arg == "recommended" and not k.value.value for k in call.keywords)
+    """A page may share `recommended=False` among its variants, through `**options`."""
+    return not any(k.arg in ("recommended", None) for k in call.keywords)
 
 
 def test_every_check_is_followed_by_its_verdict_cell(cells):
@@ -53,7 +56,7 @@ def test_every_check_is_followed_by_its_verdict_cell(cells):
 
 def test_the_lines_to_copy_are_the_lines_that_ran(cells):
     def lines(source):
-        source = re.sub(r"(, )?backend=job\.backend, mode=job\.mode", "", source)
+        source = re.sub(r"(, )?backend=(self\.)?job\.backend, mode=(self\.)?job\.mode", "", source)
         source = source.replace("(, ", "(")
         source = source.replace("job.optimize_ddp", "True").replace(", **ddp_options", "")
         return "".join(f"\n{line.strip()}" for line in source.splitlines() if line.strip()) + "\n"
@@ -65,7 +68,9 @@ def test_the_lines_to_copy_are_the_lines_that_ran(cells):
 
 
 def test_the_parameters_are_the_standard_ones(recipe):
-    assert recipe.defaults | {"world_size": 2, "tp_size": 1} == asdict(Settings())
+    own = {"world_size": 2, "tp_size": 1, "ray_address": None}
+    own |= {"model": "small"} if recipe.name == "real_models" else {}
+    assert recipe.defaults | own == asdict(Settings())
 
 
 def test_the_outputs_come_from_one_whole_run(cells):
@@ -75,7 +80,8 @@ def test_the_outputs_come_from_one_whole_run(cells):
 
 
 def test_the_outputs_are_from_the_pinned_torch(recipe, root):
-    (pinned,) = re.findall(r"^torch==(\S+)", (root / "requirements.txt").read_text(), re.MULTILINE)
+    pins = root / ("requirements-xla.txt" if recipe.name == "xla" else "requirements.txt")
+    (pinned,) = re.findall(r"^torch==(\S+)", pins.read_text(), re.MULTILINE)
     assert set(re.findall(r", torch (\d[\d.]+\d)", recipe.path.read_text())) == {pinned}
 
 

@@ -44,7 +44,8 @@ def test_pages_load_nothing_from_outside_and_every_local_link_exists(site):
 def test_a_recipe_page(recipe, site):
     folder = site / "notebooks" / recipe.path.parent.name / recipe.name
     page = read(folder / "index.html")
-    assert "on cpu over gloo" in page.select_one(".provenance").text
+    where = "XLA CPU devices" if recipe.name == "xla" else "on cpu over gloo"
+    assert where in page.select_one(".provenance").text
     assert "torch 2." in page.select_one(".provenance").text
     download = folder / page.select_one("a[download]")["href"]
     assert download.read_bytes() == recipe.path.read_bytes()
@@ -60,7 +61,7 @@ def test_search_finds_the_section_of_a_symptom(site):
 
 @pytest.mark.slow
 def test_a_broken_link_in_a_notebook_fails_the_build(root, tmp_path):
-    for folder in ("docs", "notebooks", "tools"):
+    for folder in ("docs", "notebooks", "results", "tools"):
         shutil.copytree(root / folder, tmp_path / folder, symlinks=True)
     shutil.copy(root / "mkdocs.yml", tmp_path)
     notebook = tmp_path / "notebooks/ddp/ddp.ipynb"

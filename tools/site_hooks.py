@@ -2,7 +2,8 @@
 
 mkdocs-jupyter wraps each notebook in 600 kB of JupyterLab's styles and scripts, with a palette and
 copy buttons of its own. These hooks keep only the prose, code and outputs, in the markup that the
-theme already styles. They also resolve links between files, which work in Jupyter as written.
+theme already styles. They also resolve links between files, which work in Jupyter as written,
+and fill in the tables that come from results/.
 """
 
 import json
@@ -22,6 +23,8 @@ from mkdocs.utils import get_relative_url
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
+
+import tables
 
 log = logging.getLogger("mkdocs.hooks.notebooks")
 
@@ -94,6 +97,10 @@ def _provenance(page: Page) -> str:
 
 def on_pre_build(config: MkDocsConfig) -> None:
     _anchor_links.clear()
+
+
+def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Files) -> str:
+    return markdown if page.file.src_uri.endswith(".ipynb") else tables.fill(markdown)
 
 
 def on_page_content(html: str, page: Page, config: MkDocsConfig, files: Files) -> str:

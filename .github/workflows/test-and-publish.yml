@@ -18,6 +18,8 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      - name: Allow the network namespaces that the two-node checks use
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: scripts/test
       - run: scripts/site build
       - uses: actions/upload-pages-artifact@v3

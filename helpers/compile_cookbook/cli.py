@@ -98,3 +98,26 @@ def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) ->
 
     statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]
     raise SystemExit(gravest(statuses))
+
+
+@main.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--out", metavar="DIR", help="The sweep's folder.  [default: cookbook-runs/sweep-FILE]"
+)
+def sweep(file: Path, out: str | None) -> None:
+    """Execute the grid of recipes and parameters in a YAML file.
+
+    In FILE, `recipes` is a list of names, and `parameters` maps each name to a value or a list of
+    values. After an interruption, the same command resumes.
+
+    Exit status: 0 all passed, 1 a cell failed, 2 wrong usage, 3 something could not be judged.
+    """
+    from .sweep import grid
+
+    with _usage_errors():
+        cells = grid.read(file)
+        directory = writable_directory("--out", out or f"cookbook-runs/sweep-{file.stem}")
+        from .sweep.run import run_sweep
+
+        raise SystemExit(run_sweep(cells, directory, _console()))

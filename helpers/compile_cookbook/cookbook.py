@@ -105,8 +105,11 @@ class Cookbook:
         workload = workloads.resolve(settings.model)
         if self._framework.xla and overrides.get("backend") != "openxla":
             settings = replace(settings, backend="xla")
+        framework = self._framework
+        if isinstance(settings.model, str) and (real := workloads.MODELS.get(settings.model)):
+            framework = frameworks.with_model(framework, real.module)
         check = Check(
-            name, self.recipe, recommended, train, settings, workload, loop, start, self._framework
+            name, self.recipe, recommended, train, settings, workload, loop, start, framework
         )
         result = self._run(check, needs_gpu)
         result.notes += self._overridden(settings, overrides)
@@ -143,6 +146,10 @@ class Cookbook:
             needs_gpu = None
         if obstacle := check.framework.absence() or needs_gpu:
             return check.result("unsupported", obstacle, machine.describe(placed))
+        if isinstance(settings.model, str) and settings.model in workloads.MODELS:
+            check = replace(
+                check, workload=workloads.resolve(settings.model, check.settings.device)
+            )
         with progress(check.name) as on_status:
             return run_check(check, machine, on_status)
 

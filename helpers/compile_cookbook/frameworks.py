@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 
 
@@ -50,6 +50,14 @@ _BY_RECIPE = {
         ("torch-xla",), "It needs an older torch, so in a clone run: scripts/xla run", xla=True
     ),
 }
+
+
+def with_model(framework: Framework, module: str) -> Framework:
+    """`framework`, and the package that a real model's `module` belongs to."""
+    package = module.partition(".")[0]
+    how = framework.how if framework.absence() else f"Run: pip install {package}"
+    packages, preload = (*framework.packages, package), (*framework.preload, module)
+    return replace(framework, packages=packages, how=how, preload=preload)
 
 
 def of_recipe(name: str) -> Framework:

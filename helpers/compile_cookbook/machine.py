@@ -100,7 +100,7 @@ class Machine:
 def require_reachable(ray_address: str | None) -> None:
     """Ray itself retries a wrong address for many minutes."""
     if ray_address and ray_address != "auto":
-        host, _, port = ray_address.removeprefix("ray://").rpartition(":")
+        host, _, port = ray_address.rpartition(":")
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         except (OSError, UnicodeError) as error:

@@ -11,7 +11,7 @@ from .execute import execute
 from .files import make_new_directory, write_new
 from .recipes import Recipe
 from .result import Result
-from .status import Status, gravest, status_of
+from .status import Status, status_of_notebook
 
 _HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, not a terminal.
 
@@ -65,13 +65,10 @@ def run_recipe(
         error = execute(recipe.path, output, {**values, "results_dir": str(directory)}, on_progress)
     follower.catch_up()
 
-    cuda_required = settings.device == "cuda"
-    statuses = [status_of(r, cuda_required=cuda_required) for r in follower.results.values()]
-    kind = getattr(error, "ename", type(error).__name__)
-    if error and not (kind == "CheckFailed" and any(statuses)):
-        follower.say(f"The notebook stopped with {kind}: {getattr(error, 'evalue', error)}", "red")
-        statuses.append(Status.USAGE if kind == "UsageError" else Status.FAILED)
-    status = gravest(statuses) if statuses else Status.NOT_JUDGED
+    results = list(follower.results.values())
+    status, problem = status_of_notebook(results, error, cuda_required=settings.device == "cuda")
+    if problem:
+        follower.say(problem, "red")
     outcome = {Status.PASSED: "passed", Status.NOT_JUDGED: "could not be judged"}
     follower.say(f"== {recipe.name} {outcome.get(status, 'failed')}. Results are in {directory}")
     return status

@@ -115,9 +115,9 @@ def _ray_address(name: str, value: object) -> str | None:
     if _is_none(value):
         return None
     text = str(value).strip()
-    match = re.fullmatch(r"auto|(?:ray://)?[^\s/]+:(\d{1,5})", text, re.ASCII)
+    match = re.fullmatch(r"auto|[^\s/]+:(\d{1,5})", text, re.ASCII)
     if not match or int(match[1] or 0) > 65535:
-        raise UsageError(f"{name} must be HOST:PORT, ray://HOST:PORT or auto, not {value!r}.")
+        raise UsageError(f"{name} must be HOST:PORT or auto, not {value!r}.")
     return text
 
 

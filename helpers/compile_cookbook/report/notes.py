@@ -2,6 +2,7 @@
 
 from ..plan import Plan
 from ..result import RankFacts
+from ..workloads.real import MODELS
 
 
 def _listed(numbers: list[int]) -> str:
@@ -10,6 +11,12 @@ def _listed(numbers: list[int]) -> str:
 
 def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int], exposed: bool) -> list[str]:
     settings, found = plan.settings, []
+    if isinstance(settings.model, str) and settings.model in MODELS and settings.device == "cpu":
+        real = MODELS[settings.model]
+        found.append(
+            f"On a CPU, {settings.model} has its real width and {real.cpu_blocks} of its "
+            f"{real.blocks} blocks: {sum(plan.sizes.values()) / 1e6:.0f}M parameters."
+        )
     if plan.random:
         found.append(
             "The model draws random numbers, so losses and gradients were compared with the run "
@@ -48,7 +55,8 @@ def notes(plan: Plan, ranks: list[RankFacts], nudged_steps: list[int], exposed: 
     if plan.xla_devices:
         found.append(
             f"One process drives {plan.xla_devices} XLA devices, and is compared with one CPU "
-            f"process on the same global batch. Without compile, each operation runs on its own."
+            f"process on the same global batch. Without compile, each operation runs on its own, "
+            f"on a single device."
         )
     if settings.optimize_ddp is not True and nesting and "DistributedDataParallel" not in nesting:
         found.append(f"optimize_ddp={settings.optimize_ddp} has no effect without the DDP wrapper.")

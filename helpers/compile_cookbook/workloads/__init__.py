@@ -6,16 +6,17 @@ import sys
 from collections.abc import Callable
 
 from ..errors import UsageError, unknown
+from .real import MODELS
 from .transformer import small_transformer
 from .workload import Workload
 
-__all__ = ["Workload", "resolve", "small_transformer"]
+__all__ = ["MODELS", "Workload", "resolve", "small_transformer"]
 
 BUILT_IN: dict[str, Callable[[], Workload]] = {"small": small_transformer}
 
 
-def resolve(model: object) -> Workload:
-    """The workload that a `model` parameter stands for."""
+def resolve(model: object, device: str = "cpu") -> Workload:
+    """The workload that a `model` parameter stands for. `device` decides a real model's size."""
     if isinstance(model, Workload):
         return model
     if not isinstance(model, str):
@@ -25,9 +26,11 @@ def resolve(model: object) -> Workload:
         )
     if model in BUILT_IN:
         return BUILT_IN[model]()
+    if model in MODELS:
+        return MODELS[model].workload(model, device)
     module, _, function = model.partition(":")
     if not (module and function):
-        raise unknown("model", model, [*BUILT_IN, "module:function"])
+        raise unknown("model", model, [*BUILT_IN, *MODELS, "module:function"])
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     importlib.invalidate_caches()

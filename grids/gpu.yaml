@@ -1,0 +1,20 @@
+# Every page but XLA's on NCCL, for a box with four GPUs or more. Nothing falls back to the CPU.
+recipes:
+  [ddp, ddp_optimizer, training_loop, fsdp2, fsdp1, checkpoints, tensor_parallel, ddp_tp, fsdp_tp,
+   torchrun, lightning, fabric, accelerate, hf_trainer, ray_train, deepspeed, megatron]
+parameters:
+  device: cuda
+  dist_backend: nccl
+  variant_backend: inductor
+---
+# The accuracy sweep, with the models at full size.
+recipes: [real_models]
+parameters:
+  model: [vit, resnet50, bert, t5, t5_large, gpt2_large]
+  backend: [eager, aot_eager, inductor]
+  optimize_ddp: [false, true]
+  device: cuda
+  dist_backend: nccl
+  steps: 2
+exclude:
+  - { backend: eager, optimize_ddp: true }

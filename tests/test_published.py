@@ -1,0 +1,102 @@
+"""What the site and the README claim is what results/sweeps/ holds."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import published
+import tables
+from compile_cookbook import Result
+from compile_cookbook.sweep.folder import Finished, Folder
+from compile_cookbook.workloads import MODELS, resolve
+from stacks import STACKS
+
+
+@pytest.mark.parametrize("stack", STACKS, ids=lambda stack: stack.recipe)
+def test_every_recommendation_has_a_passing_result(stack):
+    sweep = published.load("recipes", "xla")
+    found = sweep.find(recipe=stack.recipe, name=stack.check)
+    assert found and (found["recommended"], found["verdict"]) == (True, "pass")
+    assert not found["checkpoint"] or found["checkpoint"].startswith("loads")
+    assert all(sweep.find(recipe=stack.recipe, name=name) for name in stack.others)
+
+
+def test_the_readme_has_the_current_table(root):
+    readme = (root / "README.md").read_text()
+    assert "<!-- table: orders -->" in readme
+    assert tables.fill(readme) == readme, "Run scripts/publish."
+
+
+def test_all_thirty_accuracy_cells_have_a_verdict_and_an_observed_split():
+    results = published.load("accuracy").results
+    assert len({(r["model"], r["backend"], r["optimize_ddp"]) for r in results}) == 30
+    assert all((r["pieces"] > 1) == r["optimize_ddp"] for r in results if r["verdict"] == "pass")
+
+
+def rewrite(directory, source, target, change):
+    data = json.loads((published.SWEEPS / f"{source}.json").read_text())
+    for result in data["results"]:
+        change(result)
+    (directory / f"{target}.json").write_text(json.dumps(data))
+
+
+def test_gpu_verdicts_appear_only_when_a_gpu_gave_them(tmp_path):
+    shutil.copy(published.SWEEPS / "recipes.json", tmp_path)
+    rewrite(tmp_path, "recipes", "gpu", lambda result: None)
+    assert "Multi-GPU has not been run" in tables.orders(tmp_path)
+    rewrite(
+        tmp_path, "recipes", "gpu", lambda result: result.update(device="cuda", verdict="error")
+    )
+    table = tables.orders(tmp_path)
+    assert "pass (GPU: **error**)" in table and "has not been run" not in table
+
+
+def test_a_failure_that_is_unique_to_the_split_is_marked_and_stays_text(tmp_path):
+    def change(result):
+        fails = (result["model"], result["backend"]) == ("t5", "inductor") and result[
+            "optimize_ddp"
+        ]
+        result.update(verdict="mismatch" if fails else "pass", reason="<script>|")
+
+    rewrite(tmp_path, "accuracy", "accuracy", change)
+    page = tables.accuracy(tmp_path)
+    assert page.count("**only with DDPOptimizer**") == 1
+    assert "| inductor, on | 5 | 0 | 1 | 0 | 1 |" in page and "<script>" not in page
+
+
+def test_a_verdict_that_changes_between_releases_is_highlighted(tmp_path):
+    def change(result):
+        result["verdict"] = "timeout" if result["name"] == "hsdp" else result["verdict"]
+
+    rewrite(tmp_path, "recipes", "torch-2.9.0", lambda result: None)
+    rewrite(tmp_path, "recipes", "torch-2.10.0", change)
+    page = tables.versions(tmp_path)
+    assert page.count("<mark>") == 1 and "hsdp | pass | <mark>timeout</mark> |" in page
+
+
+def test_a_sweep_folder_is_published(tmp_path, root):
+    path = shutil.copy(root / "tests/data/schema1.json", tmp_path)
+    Folder(tmp_path).store_listing([Finished("ddp", "ddp", {}, 0, files=["schema1.json"])])
+    published.store("recipes", tmp_path, tmp_path / "sweeps")
+    (stored,) = published.load("recipes", directory=tmp_path / "sweeps").results
+    assert stored["reason"] == Result.load(path).reason
+
+
+@pytest.mark.slow
+def test_at_full_size_the_real_models_have_their_published_sizes():
+    millions = {}
+    for name in MODELS:
+        with torch.device("meta"):
+            model = resolve(name, "cuda").model()
+        millions[name] = round(sum(p.numel() for p in model.parameters()) / 1e6)
+    expected = {
+        "bert": 110,
+        "t5": 61,
+        "t5_large": 738,
+        "gpt2_large": 774,
+        "vit": 22,
+        "resnet50": 26,
+    }
+    assert millions == expected

@@ -1,0 +1,60 @@
+"""The sweeps in results/sweeps/: one file each, with the part of every result that tables need."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compile_cookbook import Result, UsageError
+from compile_cookbook.files import write_atomic
+from compile_cookbook.sweep.folder import Folder
+
+SWEEPS = Path(__file__).parents[1] / "results" / "sweeps"
+_KEPT = (
+    *("name", "recipe", "recommended", "verdict", "reason", "world_size", "backend"),
+    *("optimize_ddp", "device", "dist_backend", "model", "precision", "steps", "batch_size"),
+    *("hardware", "versions", "compiled_graphs", "notes"),
+)
+
+
+def _digest(result: Result) -> dict[str, Any]:
+    first = result.ranks[:1]
+    return {
+        **{name: getattr(result, name) for name in _KEPT},
+        "pieces": max((len(split) for facts in first for split in facts.splits), default=0),
+        "checkpoint": next((facts.checkpoint for facts in first), ""),
+    }
+
+
+def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
+    """A result to a line, so that a diff shows which ones changed."""
+    cells = Folder(folder).listing()
+    results = [_digest(result) for cell in cells for result in cell.results(folder)]
+    if not results:
+        raise UsageError(f"{folder} holds no result, so there is nothing to publish.")
+    problems = {cell.label: cell.problem for cell in cells if cell.problem}
+    lines = ",\n".join(json.dumps(result) for result in results)
+    text = f'{{"schema": 1, "problems": {json.dumps(problems)}, "results": [\n{lines}\n]}}\n'
+    directory.mkdir(parents=True, exist_ok=True)
+    write_atomic(path := directory / f"{name}.json", text.encode())
+    return path
+
+
+@dataclass(frozen=True)
+class Sweep:
+    results: list[dict[str, Any]]
+    problems: dict[str, str]  # By cell: what stopped its notebook early.
+
+    def find(self, **wanted: object) -> dict[str, Any] | None:
+        found = (r for r in self.results if all(r[name] == v for name, v in wanted.items()))
+        return next(found, None)
+
+
+def load(*names: str, directory: Path = SWEEPS) -> Sweep:
+    """The named sweeps as one. A sweep that has not been published adds nothing."""
+    paths = [path for name in names if (path := directory / f"{name}.json").exists()]
+    files = [json.loads(path.read_bytes()) for path in paths]
+    return Sweep(
+        [result for file in files for result in file["results"]],
+        {label: problem for file in files for label, problem in file["problems"].items()},
+    )
