@@ -65,6 +65,7 @@ def test_exclusions_and_several_documents(tmp_path):
         (PLAIN + "  worldsize: 2", "line 8: Unknown parameter of ddp: 'worldsize'"),
         (PLAIN + "  world_size: 4", "line 8: world_size is given twice"),
         (PLAIN + "  steps: [1, 0]", "line 8: steps must be a whole number"),
+        (PLAIN + "\tsteps: 1", "not with both"),
         (PLAIN + "  steps:", "line 8: steps must be a whole number"),
         (PLAIN + "  steps: {a: 1}", "must be a single value"),
         (PLAIN + "  backend: nccl", "dist_backend"),

@@ -103,8 +103,10 @@ class Cookbook:
             settings = settings.updated({"backend": settings.variant_backend})
         loop = Loop(accumulate, clip_norm, param_dtype, restart_after, restart_world_size)
         workload = workloads.resolve(settings.model)
-        if self._framework.xla and overrides.get("backend") != "openxla":
-            settings = replace(settings, backend="xla")
+        if self._framework.xla:
+            backend = "openxla" if overrides.get("backend") == "openxla" else "xla"
+            device = "cpu" if settings.device == "auto" else settings.device
+            settings = replace(settings, backend=backend, device=device)
         framework = self._framework
         if isinstance(settings.model, str) and (real := workloads.MODELS.get(settings.model)):
             framework = frameworks.with_model(framework, real.module)
@@ -135,16 +137,7 @@ class Cookbook:
             reason = f"This check needs {max(sizes)} ranks: {error}"
             return check.result("unsupported", reason, machine.describe(settings))
         check = replace(check, settings=replace(placed, world_size=settings.world_size))
-        if check.framework.xla and placed.device == "cuda":
-            if settings.device == "cuda":
-                reason = "torch-xla has no CUDA backend. Use device=cpu, or PJRT_DEVICE=TPU."
-                return check.result("unsupported", reason, machine.describe(placed))
-            check = replace(check, settings=replace(check.settings, device="cpu"))
-        if needs_gpu and placed.device == "cpu":
-            needs_gpu = f"{needs_gpu} Run it with a GPU for each of {max(sizes)} ranks."
-        else:
-            needs_gpu = None
-        if obstacle := check.framework.absence() or needs_gpu:
+        if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
             return check.result("unsupported", obstacle, machine.describe(placed))
         if isinstance(settings.model, str) and settings.model in workloads.MODELS:
             check = replace(
@@ -162,3 +155,17 @@ class Cookbook:
                 shown = asked.name if isinstance(asked, workloads.Workload) else asked
                 notes.append(f"This check sets its own {name}, so {name}={shown} has no effect.")
         return notes
+
+
+def _obstacle(check: Check, machine: Machine, ranks: int, needs_gpu: str | None) -> str | None:
+    """Why the check's framework cannot run it here."""
+    framework, advice = check.framework, f"Run it with a GPU for each of {ranks} ranks."
+    if absence := framework.absence():
+        return absence
+    if check.settings.device == "cpu":
+        return needs_gpu and f"{needs_gpu} {advice}"
+    if framework.xla:
+        return "torch-xla has no CUDA backend. Use device=cpu, or PJRT_DEVICE=TPU."
+    if machine.gpus < ranks and not framework.shares_gpus:
+        return f"Under {framework.packages[0]}, ranks cannot share a GPU. {advice}"
+    return None

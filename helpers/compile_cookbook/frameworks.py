@@ -12,6 +12,7 @@ class Framework:
     how: str = ""
     # Imported once, in the process that CPU ranks are forked from. None may start a thread.
     preload: tuple[str, ...] = ()
+    shares_gpus: bool = True  # Whether its ranks can run on fewer GPUs than there are ranks.
     xla: bool = False
 
     def absence(self) -> str | None:
@@ -32,7 +33,8 @@ class Framework:
 
 
 def _from_pip(requirements: str, packages: str, *preload: str) -> Framework:
-    return Framework(tuple(packages.split()), f"Run: pip install {requirements}", preload)
+    how = f"Run: pip install {requirements}"
+    return Framework(tuple(packages.split()), how, preload, shares_gpus=False)
 
 
 _LIGHTNING = _from_pip("lightning", "lightning", "lightning")

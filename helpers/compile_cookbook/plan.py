@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -98,7 +99,7 @@ class Plan:
         """This process's device. NCCL needs it to be current before the process group is made."""
         if self.settings.device == "cpu":
             return torch.device("cpu")
-        if "RAY_JOB_ID" in os.environ and torch.cuda.is_initialized():  # Ray has chosen one.
+        if (ray := sys.modules.get("ray")) and ray.is_initialized():  # Ray Train has set it.
             return torch.device("cuda", torch.cuda.current_device())
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         device = torch.device("cuda", local_rank % torch.cuda.device_count())

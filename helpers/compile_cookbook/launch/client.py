@@ -186,7 +186,7 @@ class Launcher:
         worker = Worker(self.scratch, directory.path.name, deadline, threads)
         own = directory.launcher
         own.path.mkdir()
-        own.put("task", Task.of(partial(host, start, worker, settings)))
+        own.put("task", Task.of(partial(host, Task.of(start), worker, settings)))
         request = Request(settings.world_size, 0, timeout, self._fork, threads, True, deadline)
         outcome = self._launch(directory, request, on_status)
         outcome.launcher_log = _read_log(own.file("log", 0))

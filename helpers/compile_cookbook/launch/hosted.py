@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..settings import Settings
 from . import network, nodes
-from .protocol import LaunchDirectory
+from .task import Task
 from .worker import Worker
 
 
@@ -46,7 +46,7 @@ class Launch:
         nodes.run(commands, self._worker.scratch, self.scratch)
 
 
-def _write_entry_points(worker: Worker, own: LaunchDirectory) -> Path:
+def _write_entry_points(worker: Worker) -> Path:
     """A script that calls `worker`, and an interpreter for torchrun that runs it first."""
     directory = worker.directory
     directory.put("worker", worker)
@@ -58,23 +58,24 @@ def _write_entry_points(worker: Worker, own: LaunchDirectory) -> Path:
     interpreter.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')
     interpreter.chmod(0o700)
     os.environ["PYTHON_EXEC"] = str(interpreter)
-    # Ray's sockets go under this, and a socket's path is limited to about 100 bytes.
-    os.environ["RAY_TMPDIR"] = f"/proc/{os.getpid()}/fd/{os.open(own.path, os.O_RDONLY)}"
     return script
 
 
-def host(start: Callable[[Launch], object], worker: Worker, settings: Settings) -> bool:
+def host(start: Task, worker: Worker, settings: Settings) -> bool:
     """Returns whether the launcher's sockets may have been open to other machines."""
     local = settings.ray_address is None
-    exposed = local and not network.isolate()
+    exposed = local and not network.isolate()  # Before a framework's import can start a thread.
     own, port = worker.directory.launcher, network.free_port()
-    script = _write_entry_points(worker, own)
+    script = _write_entry_points(worker)
     os.environ |= {
         "MASTER_PORT": str(port),
         "OMP_NUM_THREADS": str(worker.threads),
         "RAY_USAGE_STATS_ENABLED": "0",
     }
-    if local:  # Or Ray makes one, and leaves it in the home directory.
+    if local:
+        # Ray's sockets go under this, and a socket's path is limited to about 100 bytes.
+        os.environ["RAY_TMPDIR"] = f"/proc/{os.getpid()}/fd/{os.open(own.path, os.O_RDONLY)}"
+        # Or Ray makes one, and leaves it in the home directory.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    start(Launch(settings, port, str(script), own.path, worker))
+    start.unpack()(Launch(settings, port, str(script), own.path, worker))
     return exposed

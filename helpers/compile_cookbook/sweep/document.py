@@ -43,12 +43,14 @@ def read(path: Path) -> list[Node]:
     if len(data) > _MOST_BYTES:
         raise UsageError("is over 1 MB, which no grid needs.")
     # Editors and web pages put in tabs and no-break spaces where YAML allows neither.
-    text = _decode(data).expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
+    typed = _decode(data)
+    text = typed.expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
     try:
         return [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"line {line}: this is not valid YAML: {error.problem}.") from error
+        hint = " Indent with spaces or with tabs, and not with both." * ("\t" in typed)
+        raise UsageError(f"line {line}: this is not valid YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"is not valid YAML: {str(error).splitlines()[0]}.") from error
 
