@@ -11,6 +11,7 @@ nav:
       - DDPOptimizer: notebooks/ddp/ddp_optimizer.ipynb
       - A real training loop: notebooks/ddp/training_loop.ipynb
       - A real model: notebooks/ddp/real_models.ipynb
+      - Six real models: accuracy.md
   - FSDP:
       - FSDP2: notebooks/fsdp/fsdp2.ipynb
       - FSDP1: notebooks/fsdp/fsdp1.ipynb
@@ -29,9 +30,6 @@ nav:
       - DeepSpeed: notebooks/integrations/deepspeed.ipynb
       - Megatron: notebooks/integrations/megatron.ipynb
       - XLA: notebooks/integrations/xla.ipynb
-  - Evidence:
-      - accuracy.md
-      - versions.md
   - Reference:
       - sweeps.md
       - parity.md

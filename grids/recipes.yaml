@@ -1,4 +1,4 @@
-# The runs behind the front page, and the pinned torch's column of the versions page.
+# The runs behind the front page.
 recipes:
   [ddp, fsdp2, fsdp1, tensor_parallel, ddp_tp, fsdp_tp, torchrun, lightning, fabric, accelerate,
    hf_trainer, ray_train, deepspeed, megatron]
