@@ -55,7 +55,7 @@ STACKS = [
     Stack(
         "DDP + TP",
         "ddp_tp",
-        f"parallelize_module(...); {_BLOCKS}",
+        "parallelize_module(...); block.compile(); fully_shard(block, mesh=dp_by_1)",
         "replicate_tp",
         {
             "compile_last": "compile last",

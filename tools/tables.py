@@ -70,7 +70,7 @@ def orders(directory: Path) -> str:
     rows = [
         (
             _link(stack.title, stack.recipe),
-            f"`{stack.order}` {verdicts(stack.recipe, stack.check)}",
+            f"`{stack.order}`<br>verdict: {verdicts(stack.recipe, stack.check)}",
             "<br>".join(
                 f"{label}: {verdicts(stack.recipe, name)}" for name, label in stack.others.items()
             ),
@@ -81,7 +81,8 @@ def orders(directory: Path) -> str:
     return (
         f"{_table(('Stack, and its proof', 'The order to use', 'The other orders'), rows)}\n\n"
         f'"Wrong keys" means that it trains correctly, and its checkpoint does not load into the '
-        f"plain model.\nThe CPU verdicts come from {_ran_on(load('recipes', directory=directory))}"
+        f"plain model. Only the integration rows test that.\n"
+        f"The CPU verdicts come from {_ran_on(load('recipes', directory=directory))}"
         f"; XLA's from an older torch.\n{where}"
     )
 
