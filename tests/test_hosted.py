@@ -165,6 +165,13 @@ def test_two_nodes_share_no_folder_and_their_files_come_back(tmp_path):
         assert (folder / f"seen{node}").read_text().split() == [f"from{node}", "given"]
 
 
+@needs_namespaces
+def test_a_node_that_fails_ends_the_wait(tmp_path):
+    (tmp_path / "disk").mkdir()
+    with pytest.raises(RuntimeError, match="one of the two nodes failed"):
+        nodes.run([["true"], ["false"]], tmp_path / "disk", tmp_path)
+
+
 @slow
 @needs_namespaces
 def test_ray_on_a_head_and_a_worker_node_finds_a_missing_wrapper(tmp_path, hosted):
@@ -215,6 +222,7 @@ def test_a_check_that_needs_a_gpu_is_unsupported_on_a_cpu():
     )
 
 
+@slow
 def test_a_checkpoint_must_have_the_plain_keys_and_the_trained_weights():
     def saving(job, pick):
         kept = {}

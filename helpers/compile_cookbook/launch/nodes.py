@@ -17,7 +17,7 @@ from .mirror import Mirror
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for documentation.
 
-_UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--mount", "bash", "-ec")
+_UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--mount", "sh", "-ec")
 _WIRING = f"""
 mount -t tmpfs none /run
 ip netns add node0
@@ -49,7 +49,7 @@ def obstacle() -> str | None:
 def _on_node(node: int, command: Sequence[object], copy: Path, folder: Path) -> str:
     mount = shlex.join(["mount", "--bind", str(copy), str(folder)])
     inside = f"{mount}; exec {shlex.join(map(str, command))}"
-    return f"ip netns exec node{node} sh -ec {shlex.quote(inside)} &\n"
+    return f"(ip netns exec node{node} sh -ec {shlex.quote(inside)} || kill $$) &\n"
 
 
 def run(commands: Sequence[Sequence[object]], folder: Path, workspace: Path) -> None:
@@ -68,7 +68,7 @@ def run(commands: Sequence[Sequence[object]], folder: Path, workspace: Path) -> 
             copy.receive(name, data)
             shutil.copymode(folder / name, copy.root / name)
     script = _WIRING + "".join(_on_node(n, commands[n], copies[n].root, folder) for n in range(2))
-    process = subprocess.Popen([*_UNSHARE, f"{script}wait -n; wait -n"], env=_environment())
+    process = subprocess.Popen([*_UNSHARE, f"{script}wait"], env=_environment())
     status = None
     while status is None:
         time.sleep(0.2)
@@ -77,4 +77,4 @@ def run(commands: Sequence[Sequence[object]], folder: Path, workspace: Path) -> 
             for name, data in copy.changes():
                 home.receive(name, data)
     if status:
-        raise RuntimeError(f"The command on one of the two nodes ended with status {status}.")
+        raise RuntimeError("The command on one of the two nodes failed.")
