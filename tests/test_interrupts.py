@@ -83,6 +83,15 @@ def test_a_killed_kernel_leaves_nothing(kernel, marked_env):
     assert_nothing_left(marked_env)
 
 
+def test_a_kernel_killed_while_its_agent_starts_leaves_nothing(kernel, marked_env):
+    manager, client = kernel
+    client.execute("check(hang)")
+    assert wait_until(psutil.Process(manager.provisioner.pid).children, 60)
+    assert scratch_directories(marked_env)
+    os.kill(manager.provisioner.pid, signal.SIGKILL)
+    assert_nothing_left(marked_env)
+
+
 HANGING_WORKLOAD = """
 import os, pathlib, time
 from training import Net, tiny

@@ -1,6 +1,7 @@
 """Executing one notebook through papermill, on this interpreter."""
 
 import logging
+import secrets
 import signal
 import sys
 import tempfile
@@ -15,11 +16,12 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
+from .launch import scratch
 from .launch.processes import is_alive, signal_and_wait, wait_until
 from .report.progress import PROGRESS_FILE
 
 
-def _kernel_manager(directory: Path) -> type[AsyncKernelManager]:
+def _kernel_manager(directory: Path, owner: str) -> type[AsyncKernelManager]:
     class OwnKernel(AsyncKernelManager):
         """Ignores the user's `python3` kernel, which may belong to another environment, and talks
         over sockets in a private directory, so that two runs cannot race for a port."""
@@ -32,20 +34,21 @@ def _kernel_manager(directory: Path) -> type[AsyncKernelManager]:
         def kernel_spec(self) -> KernelSpec:
             return KernelSpec(
                 argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-                env={PROGRESS_FILE: str(directory / "progress")},
+                env={PROGRESS_FILE: str(directory / "progress"), scratch.OWNER: owner},
                 language="python",
             )
 
     return OwnKernel
 
 
-def _stop_kernel() -> None:
+def _stop_kernel(owner: str) -> None:
     """Kill the kernel. Its agent then removes the ranks and their files, as after any crash."""
     this = psutil.Process()
     everything = this.children(recursive=True)
     signal_and_wait(this.children(), signal.SIGKILL, 1.0)
     if not wait_until(lambda: not any(map(is_alive, everything)), 5.0):
         signal_and_wait(everything, signal.SIGKILL, 1.0)
+    scratch.remove_all(owner)  # The agent may not have got that far, or may not have started.
 
 
 def execute(
@@ -57,6 +60,7 @@ def execute(
     """Run `notebook` and save it as `output`, even if a cell fails. Returns what stopped it."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
     stopped_by: list[Exception] = []
+    owner = secrets.token_hex(4)
     # A socket's path is limited to about 100 bytes, which a long TMPDIR can use up.
     short = None if len(tempfile.gettempdir()) < 60 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="kernel-", dir=short) as directory:
@@ -71,7 +75,7 @@ def execute(
                     kernel_name="python3",
                     progress_bar=False,
                     start_timeout=180,
-                    kernel_manager_class=_kernel_manager(Path(directory)),
+                    kernel_manager_class=_kernel_manager(Path(directory), owner),
                 )
             except Exception as error:
                 stopped_by.append(error)
@@ -88,7 +92,7 @@ def execute(
                     line = Path(directory, "progress").read_text(encoding="utf-8")
                 on_progress(line)
         except BaseException:
-            _stop_kernel()
+            _stop_kernel(owner)
             done.wait(10)  # papermill saves what has run so far.
             raise
     return stopped_by[0] if stopped_by else None

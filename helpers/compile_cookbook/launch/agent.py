@@ -9,7 +9,6 @@ import importlib
 import json
 import os
 import select
-import shutil
 import sys
 import time
 from contextlib import suppress
@@ -20,7 +19,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 
 from .. import torch_private
 from ..result import Failure
-from . import failures
+from . import failures, scratch
 from . import rank as rank_module
 from .hosted_watch import HostedWatch
 from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
@@ -82,9 +81,8 @@ def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> lis
 
 
 class Agent:
-    def __init__(self, client_pid: int) -> None:
-        self.client_pid = client_pid
-        self.scratch: str | None = None
+    def __init__(self, client_pid: int, owner: str) -> None:
+        self.client_pid, self.owner = client_pid, owner
 
     def _wait_for_input(self, seconds: float) -> str | None:
         # The pipe alone is not proof of life: a process that the client forked holds it open too.
@@ -135,22 +133,20 @@ class Agent:
         try:
             while True:
                 if line := self._wait_for_input(0.2):
-                    self.scratch, launch = json.loads(line)
-                    self._launch(LaunchDirectory(Path(launch)))
+                    self._launch(LaunchDirectory(Path(json.loads(line))))
         except ClientGone:
-            if self.scratch:
-                shutil.rmtree(self.scratch, ignore_errors=True)
+            scratch.remove_all(self.owner)
 
 
 def main() -> None:
-    client_pid, preload = int(sys.argv[1]), sys.argv[2] == "preload"
+    client_pid, owner, preload = int(sys.argv[1]), sys.argv[2], sys.argv[3] == "preload"
     adopt_orphans()
     if preload:
         torch_private.preload_compiler()
-        for name in ("..runs", *sys.argv[3:]):
+        for name in ("..runs", *sys.argv[4:]):
             importlib.import_module(name, __package__)
         gc.freeze()  # Or each rank's collector walks, and so copies, all that it inherited.
-    Agent(client_pid).serve()
+    Agent(client_pid, owner).serve()
     os._exit(0)
 
 

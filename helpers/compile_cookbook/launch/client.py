@@ -23,6 +23,7 @@ import psutil
 from torch.distributed import TCPStore
 
 from ..settings import Settings
+from . import scratch
 from .hosted import Launch, host
 from .paths import portable
 from .processes import stop_descendants
@@ -39,8 +40,9 @@ class _AgentProcess:
     def __init__(self, environment: dict[str, str], arguments: list[str]) -> None:
         self.environment, self.arguments = environment, arguments
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the agent
+        client = str(os.getpid()), scratch.owner()
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.agent", str(os.getpid()), *arguments],
+            [sys.executable, "-P", "-m", f"{__package__}.agent", *client, *arguments],
             stdin=subprocess.PIPE,
             stdout=self.log,
             stderr=self.log,
@@ -48,10 +50,10 @@ class _AgentProcess:
             start_new_session=True,  # Out of reach of a SIGKILL to the kernel's process group.
         )
 
-    def send(self, scratch: Path, launch: Path) -> None:
+    def send(self, launch: Path) -> None:
         assert self.process.stdin is not None
         with suppress(BrokenPipeError):  # The wait that follows reports a dead agent.
-            line = json.dumps([str(scratch), str(launch)]) + "\n"
+            line = json.dumps(str(launch)) + "\n"
             os.write(self.process.stdin.fileno(), line.encode())
 
     def last_words(self) -> str:
@@ -145,7 +147,7 @@ class Launcher:
         self._agent_arguments = ["preload", *preload] if self._fork else ["plain"]
 
     def __enter__(self) -> Self:
-        self.scratch = Path(tempfile.mkdtemp(prefix="compile-cookbook-"))
+        self.scratch = scratch.make()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -204,7 +206,7 @@ class Launcher:
         directory.put("request", request)
         agent = _acquire(self._agent_arguments, self._use_gpus, self._remote)
         try:
-            agent.send(self.scratch, directory.path)
+            agent.send(directory.path)
             deadline = time.monotonic() + request.timeout + _AGENT_GRACE
             while not directory.has("outcome"):
                 if agent.process.poll() is not None or time.monotonic() > deadline:

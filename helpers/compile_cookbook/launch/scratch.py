@@ -1,0 +1,26 @@
+"""Scratch directories, named after their owner so that whoever outlives it can remove them."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from pathlib import Path
+
+# Set for a kernel by the command that may have to kill it.
+OWNER = "COMPILE_COOKBOOK_OWNER"
+
+_own = secrets.token_hex(4)  # A process number alone repeats in containers that share TMPDIR.
+
+
+def owner() -> str:
+    return f"{os.environ.get(OWNER, _own)}-{os.getpid()}"
+
+
+def make() -> Path:
+    return Path(tempfile.mkdtemp(prefix=f"compile-cookbook-{owner()}-"))
+
+
+def remove_all(name: str) -> None:
+    """`name` is what `owner` gave, or the value of OWNER."""
+    for path in Path(tempfile.gettempdir()).glob(f"compile-cookbook-{name}-*"):
+        shutil.rmtree(path, ignore_errors=True)
