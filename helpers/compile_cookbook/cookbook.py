@@ -1,7 +1,7 @@
 """What a notebook talks to."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +20,8 @@ from .plan import Loop
 from .report.progress import progress
 from .result import Result
 from .settings import Settings
+from .timing.result import Timing
+from .timing.run import Checked, run_timing
 
 
 class Cookbook:
@@ -33,6 +35,7 @@ class Cookbook:
         self.recipe = recipe
         self.settings = Settings().updated(parameters)
         self._framework = frameworks.of_recipe(recipe)
+        self._checked: dict[str, Checked] = {}
         require_fit(self.settings, workloads.resolve(self.settings.model).heads)
         Machine.detect().place(self.settings)
         require_reachable(self.settings.ray_address)
@@ -113,16 +116,28 @@ class Cookbook:
         check = Check(
             name, self.recipe, recommended, train, settings, workload, loop, start, framework
         )
-        result = self._run(check, needs_gpu)
+        _, result = self._checked[name] = self._run(check, needs_gpu)
         result.notes += self._overridden(settings, overrides)
-        show(result)
-        if settings.results_dir:
-            result.save(settings.results_dir)
-        if recommended and result.verdict != "pass":
-            raise CheckFailed(repr(result))
-        return result
+        return _announce(result, settings.results_dir)
 
-    def _run(self, check: Check, needs_gpu: str | None) -> Result:
+    def time(
+        self, name: str, checks: Sequence[str], *, bound: str | None = None, cold: bool = True
+    ) -> Timing:
+        """Time checks that this book has run, in turns, against the first of them.
+
+        One whose numbers did not agree is left out. `bound` names a check that does not
+        communicate: check it with `world_size=1`, and it is timed on as many ranks as the others.
+        With `cold`, each is also started once with an empty compile cache.
+        """
+        with progress(name) as on_status:
+            timing = run_timing(name, self._checked, checks, bound, cold, self.settings, on_status)
+        show(timing)
+        if self.settings.results_dir:
+            timing.save(self.settings.results_dir)
+        return timing
+
+    def _run(self, check: Check, needs_gpu: str | None) -> Checked:
+        """The check as it was placed on this machine, and its result."""
         machine, settings = Machine.detect(), check.settings
         sizes = [stage.world_size for stage in check.loop.stages(settings)]
         for size in sizes:
@@ -135,16 +150,16 @@ class Cookbook:
             # The reader's own world size fits. It is this check that wants more ranks.
             machine.place(replace(settings, world_size=self.settings.world_size))
             reason = f"This check needs {max(sizes)} ranks: {error}"
-            return check.result("unsupported", reason, machine.describe(settings))
+            return check, check.result("unsupported", reason, machine.describe(settings))
         check = replace(check, settings=replace(placed, world_size=settings.world_size))
         if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
-            return check.result("unsupported", obstacle, machine.describe(placed))
+            return check, check.result("unsupported", obstacle, machine.describe(placed))
         if isinstance(settings.model, str) and settings.model in workloads.MODELS:
             check = replace(
                 check, workload=workloads.resolve(settings.model, check.settings.device)
             )
         with progress(check.name) as on_status:
-            return run_check(check, machine, on_status)
+            return check, run_check(check, machine, on_status)
 
     def _overridden(self, used: Settings, overrides: Mapping[str, object]) -> list[str]:
         """A note for each parameter that the reader changed and this check does not follow."""
@@ -155,6 +170,15 @@ class Cookbook:
                 shown = asked.name if isinstance(asked, workloads.Workload) else asked
                 notes.append(f"This check sets its own {name}, so {name}={shown} has no effect.")
         return notes
+
+
+def _announce(result: Result, results_dir: Path | None) -> Result:
+    show(result)
+    if results_dir:
+        result.save(results_dir)
+    if result.recommended and result.verdict != "pass":
+        raise CheckFailed(repr(result))
+    return result
 
 
 def _obstacle(check: Check, machine: Machine, ranks: int, needs_gpu: str | None) -> str | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,10 @@ def write_atomic(path: Path, data: bytes | memoryview) -> None:
     with staged(path) as temporary:
         temporary.write_bytes(data)
         os.replace(temporary, path)
+
+
+def safe_stem(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text).strip(".")[:150]
 
 
 def _numbered(path: Path) -> Iterator[Path]:

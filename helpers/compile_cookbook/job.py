@@ -4,22 +4,32 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from .dataset import MicroBatches
-from .observe.recorder import Recorder
+from .observe.store import Run
 from .plan import Plan, Stage
+
+
+class Observer(Protocol):
+    run: Run
+
+    def watch(self, model: nn.Module, /) -> None: ...
+    def begin_training(self) -> None: ...
+    def record(self, model: nn.Module, loss: Tensor | float, /) -> None: ...
+    def record_gradients(self, model: nn.Module, /) -> None: ...
+    def record_checkpoint(self, state: Mapping[str, Tensor], /) -> None: ...
 
 
 class Job:
     """One rank's settings, model and data, and the `record` call that the check rests on."""
 
     def __init__(
-        self, plan: Plan, stage: Stage, rank: int, device: torch.device, recorder: Recorder
+        self, plan: Plan, stage: Stage, rank: int, device: torch.device, recorder: Observer
     ) -> None:
         self._plan, self._stage, self._recorder = plan, stage, recorder
         settings = plan.settings

@@ -91,6 +91,14 @@ class Machine:
                 f"or point TMPDIR at a larger disk."
             )
 
+    def require_ranks(self, ranks: int, what: str) -> None:
+        """For ranks that take turns, so that memory is their only limit."""
+        if ranks * _RANK_BYTES > self.free_memory:
+            raise UsageError(
+                f"{what} keeps {ranks} ranks alive, which takes {ranks * _RANK_BYTES / 2**30:.1f} "
+                f"GiB or more, and {self.free_memory / 2**30:.1f} GiB are free."
+            )
+
     def describe(self, settings: Settings, gpu: str | None = None) -> str:
         if settings.device == "cuda":
             return f"{min(self.gpus, settings.world_size)} × {gpu or 'GPU'}"

@@ -2,13 +2,13 @@
 
 import json
 import math
-import re
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from .errors import UsageError
-from .files import write_atomic, write_new
+from .files import safe_stem, write_atomic, write_new
+from .plain import from_plain, to_plain
 
 SCHEMA = 1
 LAUNCHER_RANK = -1  # In a failure that belongs to a framework's launcher and to no rank.
@@ -165,12 +165,12 @@ class Result:
 
     def to_json(self) -> str:
         stored = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
-        return json.dumps({"schema": SCHEMA, **_plain(stored)}, indent=1, allow_nan=False) + "\n"
+        return json.dumps({"schema": SCHEMA, **to_plain(stored)}, indent=1, allow_nan=False) + "\n"
 
     def save(self, directory: Path) -> Path:
         """Write the JSON under a name that no other result has, and the logs beside it."""
         directory.mkdir(parents=True, exist_ok=True)
-        stem = re.sub(r"[^\w.-]+", "_", f"{self.recipe}.{self.name}").strip(".")[:150]
+        stem = safe_stem(f"{self.recipe}.{self.name}")
         path = write_new(directory / f"{stem}.json", self.to_json().encode())
         for label, text in self.logs.items():
             if text:
@@ -184,32 +184,6 @@ class Result:
             data = json.loads(Path(path).read_bytes())
             if (schema := data["schema"]) != SCHEMA:
                 raise ValueError(f"it has schema {schema}, and this version reads {SCHEMA}")
-            return _build(cls, data)
+            return from_plain(cls, data)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UsageError(f"{path} cannot be read as a result: {error}") from error
-
-
-def _plain(value: Any) -> Any:
-    """`value` as strict JSON allows it. A non-finite number becomes "inf", "-inf" or "nan"."""
-    if hasattr(value, "__dataclass_fields__"):
-        value = asdict(value)
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _build(annotation: Any, value: Any) -> Any:
-    """The inverse of `_plain`, led by the dataclasses' annotations."""
-    arguments = get_args(annotation)
-    if value is None:
-        return None
-    if hasattr(annotation, "__dataclass_fields__"):
-        known = [item for item in fields(annotation) if item.name in value]
-        return annotation(**{item.name: _build(item.type, value[item.name]) for item in known})
-    if isinstance(value, list):
-        return [_build(arguments[0], item) for item in value]
-    if type(None) in arguments:
-        return _build(arguments[0], value)
-    return float(value) if annotation is float else value

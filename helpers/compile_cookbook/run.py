@@ -12,6 +12,7 @@ from .files import make_new_directory, write_new
 from .recipes import Recipe
 from .result import Result
 from .status import Status, status_of_notebook
+from .timing.result import FOLDER, Timing
 
 _HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, not a terminal.
 
@@ -22,6 +23,7 @@ class _Follower:
     def __init__(self, console: Console, directory: Path, copy_to: Path | None) -> None:
         self.console, self.directory, self.copy_to = console, directory, copy_to
         self.results: dict[Path, Result] = {}
+        self.timings: set[Path] = set()
         self.last_line = time.monotonic()
 
     def catch_up(self) -> None:
@@ -38,6 +40,11 @@ class _Follower:
             else:
                 why = "" if result.verdict == "pass" else f"\n  {result.reason}"
                 self.say(f"{result} (a variant or trap){why}")
+        for path in set(self.directory.glob(f"{FOLDER}/*.json")) - self.timings:
+            self.timings.add(path)
+            self.say(repr(timing := Timing.load(path)))
+            if self.copy_to:
+                timing.save(self.copy_to)
 
     def say(self, line: str, style: str | None = None) -> None:
         self.console.print(line, style=style)

@@ -34,6 +34,8 @@ class Settings:
     timeout: float = 900.0
     results_dir: Path | None = None
     ray_address: str | None = None
+    link_mbit: int = 1000  # For a timing on CPUs. 0 leaves the link as it is.
+    rounds: int = 20  # Of a timing.
 
     def updated(self, values: Mapping[str, object]) -> Self:
         """A copy with `values` parsed and checked. They may be text, as papermill passes them."""
@@ -153,5 +155,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": _seconds,
     "results_dir": _directory,
     "ray_address": _ray_address,
+    "link_mbit": _whole(0),
+    "rounds": _whole(1),
 }
 NAMES = tuple(item.name for item in fields(Settings))

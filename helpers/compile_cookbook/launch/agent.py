@@ -25,33 +25,9 @@ from .hosted_watch import HostedWatch
 from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
 from .protocol import LaunchDirectory, Outcome, Request
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
 
 class ClientGone(Exception):
     pass
-
-
-def _environment(request: Request, rank: int, run_id: str) -> dict[str, str]:
-    """What torchrun gives a rank on a single node, with every socket on loopback."""
-    loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
-    loopback["MASTER_ADDR"] = "127.0.0.1"
-    if request.hosted:
-        return loopback
-    values = {
-        **loopback,
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), request.world_size),
-        "GROUP_RANK": 0,
-        "GROUP_WORLD_SIZE": 1,
-        "MASTER_PORT": request.port,
-        "OMP_NUM_THREADS": request.threads,
-        "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-    }
-    return {name: str(value) for name, value in values.items()}
 
 
 def _start(directory: LaunchDirectory, request: Request) -> PContext:
@@ -63,7 +39,7 @@ def _start(directory: LaunchDirectory, request: Request) -> PContext:
         name="cookbook",
         entrypoint=rank_module.main if request.fork else sys.executable,
         args={rank: (*program, path, str(rank)) for rank in ranks},
-        envs={rank: _environment(request, rank, directory.path.name) for rank in ranks},
+        envs={rank: request.environment(rank, directory.path.name) for rank in ranks},
         logs_specs=DefaultLogsSpecs(log_dir=os.path.join(path, "elastic")),
         start_method="fork",
     )

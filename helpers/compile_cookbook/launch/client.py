@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,10 +19,9 @@ from typing import Self
 
 import cloudpickle
 import psutil
-from torch.distributed import TCPStore
 
 from ..settings import Settings
-from . import scratch
+from . import network, scratch
 from .hosted import Launch, host
 from .paths import portable
 from .processes import stop_descendants
@@ -104,19 +102,6 @@ def _acquire(arguments: list[str], use_gpus: bool, remote: bool) -> _AgentProces
     return _AgentProcess(environment, arguments)
 
 
-def _loopback_store() -> TCPStore:
-    """A store on a port of its own. Left to itself, TCPStore listens on every interface."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    return TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-
-
 def _read_log(path: Path) -> str:
     if not path.exists():
         return ""
@@ -161,12 +146,13 @@ class Launcher:
         timeout: float,
         threads: int = 1,
         on_status: Callable[[str], None] = lambda text: None,
+        fixed_hashes: bool = False,
     ) -> Outcome:
         """Call `function()` on `world_size` new ranks, in the environment that torchrun sets."""
-        directory, store = self._directory(function), _loopback_store()
+        directory, store = self._directory(function), network.loopback_store()
         try:
             request = Request(world_size, store.port, timeout, self._fork, threads)
-            return self._launch(directory, request, on_status)
+            return self._launch(directory, replace(request, fixed_hashes=fixed_hashes), on_status)
         finally:
             del store
 

@@ -12,6 +12,8 @@ import struct
 import sys
 from pathlib import Path
 
+from torch.distributed import TCPStore
+
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 
@@ -44,6 +46,19 @@ def isolate() -> bool:
         return False
     _enter_namespace()
     return True
+
+
+def loopback_store() -> TCPStore:
+    """A store on a port of its own. Left to itself, TCPStore listens on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
 
 
 def free_port() -> int:

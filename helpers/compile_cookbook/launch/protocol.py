@@ -1,6 +1,7 @@
 """What the client, the agent and the ranks leave for each other in a launch directory."""
 
 import pickle
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from ..files import write_atomic
 from ..result import Failure
 
 LAUNCHER = "launcher"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,31 @@ class Request:
     threads: int
     hosted: bool = False  # Start one process, in which a framework's launcher starts the ranks.
     deadline: float = 0.0  # For a hosted launch, by the wall clock, which its ranks share.
+    fixed_hashes: bool = False  # Sets of strings are ordered by rank, and alike in every launch.
+
+    def environment(self, rank: int, run_id: str) -> dict[str, str]:
+        """What torchrun gives a rank on a single node, with every socket on loopback."""
+        loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
+        loopback["MASTER_ADDR"] = "127.0.0.1"
+        if self.hosted:
+            return loopback
+        values = {
+            **loopback,
+            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+            **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), self.world_size),
+            "ROLE_NAME": "default",
+            "GROUP_RANK": 0,
+            "GROUP_WORLD_SIZE": 1,
+            "MASTER_PORT": self.port,
+            "OMP_NUM_THREADS": self.threads,
+            "TORCHELASTIC_RUN_ID": run_id,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+        }
+        if self.fixed_hashes:
+            values["PYTHONHASHSEED"] = rank + 1
+        return {name: str(value) for name, value in values.items()}
 
 
 @dataclass

@@ -25,7 +25,7 @@ def _power(ratio: float) -> float:
     return _LEAST_POWER if ratio <= 0 else min(max(math.log10(ratio), _LEAST_POWER), _MOST_POWER)
 
 
-def _label(x: float, y: float, words: str, anchor: str = "middle") -> str:
+def label(x: float, y: float, words: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
 
 
@@ -56,16 +56,16 @@ def render(result: Result) -> str:
 
     parts = [
         f'<path d="M{_LEFT} {_TOP}H{_RIGHT}V{y(0):.1f}H{_LEFT}z" fill="#cf222e" opacity=".12"/>',
-        _label(_RIGHT - 4, y(0) - 4, "past the allowance", "end"),
-        f'<g transform="rotate(-90)">{_label(-(_TOP + _BOTTOM) / 2, 9, "error / allowance")}</g>',
+        label(_RIGHT - 4, y(0) - 4, "past the allowance", "end"),
+        f'<g transform="rotate(-90)">{label(-(_TOP + _BOTTOM) / 2, 9, "error / allowance")}</g>',
     ]
     for power in range(_LEAST_POWER, top + 1, 2):
         edge = {_LEAST_POWER: "≤", _MOST_POWER: "≥"}.get(power, "")
         stroke = "#cf222e" if power == 0 else "#8884"
         parts.append(f'<path d="M{_LEFT} {y(power):.1f}H{_RIGHT}" stroke="{stroke}"/>')
-        parts.append(_label(_LEFT - 4, y(power) + 3, f"{edge}1e{power}" if power else "1", "end"))
+        parts.append(label(_LEFT - 4, y(power) + 3, f"{edge}1e{power}" if power else "1", "end"))
     for step in range(1, last_step + 1, math.ceil(last_step / 6)):
-        parts.append(_label(x(step), _BOTTOM + 15, f"step {step}"))
+        parts.append(label(x(step), _BOTTOM + 15, f"step {step}"))
     kinds = [kind for kind in _COLOURS if any(row.kind == kind for row in result.worst)]
     for position, kind in enumerate(kinds):
         if control := series(result.control_worst, kind):
@@ -73,8 +73,8 @@ def render(result: Result) -> str:
         parts.append(_line(series(result.worst, kind), _COLOURS[kind], dashed=False))
         left = 20 + 66 * position
         parts.append(_line([(left, 161)], _COLOURS[kind], dashed=False))
-        parts.append(_label(left + 6, 165, kind, "start"))
-    parts.append(_label(17, 182, "Worst tensor of each step. Dotted: without compile.", "start"))
+        parts.append(label(left + 6, 165, kind, "start"))
+    parts.append(label(17, 182, "Worst tensor of each step. Dotted: without compile.", "start"))
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" style="display:block;width:100%;max-width:460px" '
         f'role="img" aria-label="Error divided by allowance at each step" font-size="10.5" '

@@ -17,6 +17,7 @@ from ..files import make_new_directory, write_atomic
 from ..result import Result
 from ..settings import Settings
 from ..status import Status
+from ..timing.result import FOLDER, Timing
 from .grid import Cell
 
 SCHEMA = 1
@@ -46,6 +47,10 @@ class Finished:
 
     def results(self, root: Path) -> list[Result]:
         return [Result.load(root / self.directory / name) for name in self.files]
+
+    def timings(self, root: Path) -> list[Timing]:
+        paths = (root / self.directory).glob(f"{FOLDER}/*.json") if self.directory else []
+        return [Timing.load(path) for path in sorted(paths)]
 
 
 @cache

@@ -46,11 +46,7 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
     if late:
         problem = f"The cell ran past its time_limit of {cell.time_limit:g} s"
         problem += f", at {error}." if str(error) else "."
-    if copy_to := cell.settings.results_dir:
-        copy_to.mkdir(parents=True, exist_ok=True)
-        for path in paths:
-            write_new(copy_to / path.name, path.read_bytes())
-    return Finished(
+    finished = Finished(
         cell.label,
         cell.recipe.name,
         cell.parameters,
@@ -61,6 +57,13 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
         directory=f"{directory.parent.name}/{directory.name}",
         files=[path.name for path in paths],
     )
+    if copy_to := cell.settings.results_dir:
+        copy_to.mkdir(parents=True, exist_ok=True)
+        for path in paths:
+            write_new(copy_to / path.name, path.read_bytes())
+        for timing in finished.timings(directory.parents[1]):
+            timing.save(copy_to)
+    return finished
 
 
 def _finish(

@@ -1,0 +1,62 @@
+"""From the profiler's events for one step to the spans of a timeline."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from .result import Lane, Span
+
+STEP = "compile_cookbook.step"  # The caller's mark around the step.
+_BACKWARD = ("autograd::engine::evaluate_function", "compiled_autograd")
+_OPTIMIZER = "Optimizer.step#"
+_GAP = 0.002  # Compute spans closer than this share of the step are drawn as one.
+
+Event = dict[str, Any]
+
+
+def _extent(events: list[Event], prefix: str | tuple[str, ...]) -> tuple[float, float]:
+    found = [event for event in events if event["name"].startswith(prefix)]
+    starts, ends = [e["ts"] for e in found], [e["ts"] + e["dur"] for e in found]
+    return min(starts, default=math.inf), max(ends, default=math.inf)
+
+
+def _work(events: list[Event]) -> Iterator[tuple[Lane, float, float]]:
+    host = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
+    step, backward, optimizer = (_extent(host, name) for name in (STEP, _BACKWARD, _OPTIMIZER))
+    for event in host:
+        if event["name"].startswith("gloo:"):
+            yield "collective", event["ts"], event["ts"] + event["dur"]
+    if not (kernels := [event for event in events if event.get("cat") == "kernel"]):
+        yield "forward", step[0], min(backward[0], step[1])
+        yield "backward", *backward
+        yield "optimizer", *optimizer
+        return
+    # A GPU runs behind its host, so a kernel belongs to the phase in which it was launched.
+    launches = (event for event in events if event.get("cat") in ("cuda_runtime", "cuda_driver"))
+    launched = {event["args"].get("correlation"): event["ts"] for event in launches}
+    for kernel in kernels:
+        at, span = launched.get(kernel["args"].get("correlation"), kernel["ts"]), kernel["ts"]
+        lane: Lane = "forward" if at < backward[0] else "backward"
+        if "nccl" in kernel["name"].lower():
+            lane = "collective"
+        elif at > backward[1]:
+            lane = "optimizer"
+        yield lane, span, span + kernel["dur"]
+
+
+def spans(trace_events: list[Event]) -> list[Span]:
+    """`trace_events` are those of a Chrome trace, whose times are in microseconds."""
+    events = [event for event in trace_events if event.get("ph") == "X"]
+    origin, end = _extent(events, STEP)
+    work = sorted((item for item in _work(events) if math.isfinite(item[2])), key=lambda i: i[1])
+    found = []
+    for lane in get_args(Lane):
+        gap = 0.0 if lane == "collective" else _GAP * (end - origin)
+        merged: list[list[float]] = []
+        for _, start, stop in (item for item in work if item[0] == lane):
+            if merged and start <= merged[-1][1] + gap:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        found += [Span(lane, *(round((t - origin) / 1e3, 2) for t in pair)) for pair in merged]
+    return found
