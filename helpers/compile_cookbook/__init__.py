@@ -9,12 +9,18 @@ from .result import Result
 if TYPE_CHECKING:
     from .cookbook import Cookbook
     from .job import Job
+    from .script.check import check_script
     from .workloads import Workload
 
-__all__ = ["CheckFailed", "Cookbook", "Job", "Result", "UsageError", "Workload"]
+__all__ = ["CheckFailed", "Cookbook", "Job", "Result", "UsageError", "Workload", "check_script"]
 
 # These import torch, which the command line should not wait for before it reports a typo.
-_LAZY = {"Cookbook": ".cookbook", "Job": ".job", "Workload": ".workloads"}
+_LAZY = {
+    "Cookbook": ".cookbook",
+    "Job": ".job",
+    "Workload": ".workloads",
+    "check_script": ".script.check",
+}
 
 
 def __getattr__(name: str) -> Any:

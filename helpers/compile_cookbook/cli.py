@@ -11,10 +11,12 @@ from rich.table import Table
 
 from . import frameworks, recipes
 from .errors import UsageError
+from .files import write_atomic
 from .machine import Machine, require_reachable
 from .mesh import require_fit
+from .script import request
 from .settings import writable_directory
-from .status import Status, gravest
+from .status import Status, gravest, status_of
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -121,3 +123,57 @@ def sweep(file: Path, out: str | None) -> None:
         from .sweep.run import run_sweep
 
         raise SystemExit(run_sweep(cells, directory, _console()))
+
+
+@main.command(context_settings={"allow_interspersed_args": False, "show_default": True})
+@click.option("--world-size", metavar="N", default=str(request.WORLD_SIZE), help="Ranks to start.")
+@click.option(
+    "--steps", metavar="N", default=str(request.STEPS), help="Steps of each optimizer to watch."
+)
+@click.option(
+    "--timeout",
+    metavar="S",
+    default=f"{request.TIMEOUT:g}",
+    help="Seconds for each run, start-up and compilation included.",
+)
+@click.option("--json", "json_file", metavar="FILE", help="Write the result there too.")
+@click.argument("script")
+@click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+def check(script: str, args: tuple[str, ...], json_file: str | None, **parameters: str) -> None:
+    """Check an unmodified training script.
+
+    SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
+    after its first optimizer steps. If the two differ, it runs a few more times to find out why.
+    It runs more than once, so whatever it writes is written more than once.
+
+    Options go before SCRIPT. Everything after it is the script's own.
+
+    Exit status: 0 passed, 1 failed, 2 wrong usage, 3 could not be judged.
+    """
+    with _usage_errors():
+        asked = request.ScriptRequest.of(script, args, **parameters)
+        target = None if json_file is None else _json_target(json_file, asked.path)
+        from .script.check import run_request
+
+        result = run_request(asked)
+    heading, _, body = repr(result).partition("\n")
+    _console().print(heading, style="bold green" if result.verdict == "pass" else "bold red")
+    _console().print(body)
+    if target:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists() and not target.is_file():  # Such as /dev/stdout.
+            target.write_text(result.to_json(), encoding="utf-8")
+        else:
+            write_atomic(target.resolve(), result.to_json().encode())
+    raise SystemExit(status_of(result, cuda_required=False))
+
+
+def _json_target(given: str, script: Path) -> Path:
+    target = Path(given).expanduser().absolute()
+    if target.is_dir():
+        raise UsageError(f"--json must be a file, but {target} is a directory.")
+    # With its value left out, the option would take the script's name.
+    if target.suffix == ".py" or (target.exists() and target.samefile(script)):
+        raise UsageError(f"--json {given} names a script, which would be overwritten.")
+    writable_directory("The folder of --json", target.parent)
+    return target

@@ -52,9 +52,13 @@ class Cookbook:
         book._framework.import_quietly()
         return book
 
+    @property
+    def placed(self) -> Settings:
+        """The parameters, with `auto` decided for this machine."""
+        return Machine.detect().place(self.settings)
+
     def __repr__(self) -> str:
-        machine = Machine.detect()
-        placed = machine.place(self.settings)
+        machine, placed = Machine.detect(), self.placed
         why = ""
         if self.settings.device == "auto":
             why = f" (device=auto found {machine.gpus} GPUs for {placed.world_size} ranks)"
@@ -119,6 +123,13 @@ class Cookbook:
         _, result = self._checked[name] = self._run(check, needs_gpu)
         result.notes += self._overridden(settings, overrides)
         return _announce(result, settings.results_dir)
+
+    def report(self, name: str, result: Result, *, recommended: bool = True) -> Result:
+        """Show and store what `check_script` gave, as a check of this page."""
+        result = replace(result, name=name, recipe=self.recipe, recommended=recommended)
+        if self.settings.model != Settings().model:
+            result.notes.append("A script brings its own model, so model has no effect.")
+        return _announce(result, self.settings.results_dir)
 
     def time(
         self, name: str, checks: Sequence[str], *, bound: str | None = None, cold: bool = True

@@ -41,15 +41,18 @@ class Machine:
             cpp_compiler=shutil.which(_cpp_compiler_name()),
         )
 
-    def place(self, settings: Settings) -> Settings:
-        """`settings` with `auto` decided, or a UsageError if they cannot run here."""
-        ranks, asked = settings.world_size, settings.dist_backend
+    def require_carry(self, ranks: int) -> None:
         most = max(1, min(self.cores * _RANKS_PER_CORE, self.free_memory // _RANK_BYTES))
         if ranks > most:
             raise UsageError(
                 f"world_size={ranks} is more than this machine can carry, with {self.cores} cores "
                 f"and {self.free_memory / 2**30:.1f} GiB of free memory. Valid values: 1 to {most}."
             )
+
+    def place(self, settings: Settings) -> Settings:
+        """`settings` with `auto` decided, or a UsageError if they cannot run here."""
+        ranks, asked = settings.world_size, settings.dist_backend
+        self.require_carry(ranks)
         device = settings.device
         if device == "auto":
             device = "cuda" if self.gpus >= ranks else "cpu"

@@ -129,6 +129,10 @@ class Result:
     float32_flags: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    # These three are a script's.
+    arguments: list[str] | None = None
+    fix: str | None = None
+    troubleshooting: str | None = None
     # Neither of these is part of the JSON.
     returned: list[Any] = field(default_factory=list, compare=False)
     logs: dict[str, str] = field(default_factory=dict, compare=False)

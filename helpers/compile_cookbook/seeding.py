@@ -26,16 +26,20 @@ def torch_random_state() -> list[torch.Tensor]:
     return states
 
 
+def set_torch_random_state(states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    if len(states) > 1:
+        torch.cuda.set_rng_state(states[1])
+
+
 @contextmanager
 def seeded(*key: object) -> Iterator[None]:
     """Run a block under `seed_all(*key)`, then put every generator back as it was."""
-    python, numpy, (cpu, *cuda) = random.getstate(), np.random.get_state(), torch_random_state()
+    python, numpy, state = random.getstate(), np.random.get_state(), torch_random_state()
     seed_all(*key)
     try:
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        if cuda:
-            torch.cuda.set_rng_state(cuda[0])
+        set_torch_random_state(state)

@@ -88,6 +88,55 @@ def compiled_methods(module: nn.Module) -> list[str]:
     ]
 
 
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    return list(vars(module).get("_parameters", ()))
+
+
+def is_compilers_own(module: nn.Module) -> bool:
+    kind = type(module)
+    inside = kind.__module__.startswith(("torch._dynamo", "torch._functorch", "torch._inductor"))
+    return inside and kind.__name__ not in WRAPPED_UNDER
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from starting in `function`, but not in what it calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def backward_nodes(outputs: Any) -> list[Any]:
+    """Where a backward pass enters what made `outputs`. None while compiled autograd is on."""
+    if importlib.import_module("torch._dynamo.config").compiled_autograd:
+        return []
+    tensors = [leaf for leaf in _pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
+    tensors += [tensor._base for tensor in tensors if tensor._base is not None]
+    return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+
+
+def activation_memory_budget() -> float:
+    return importlib.import_module("torch._functorch.config").activation_memory_budget
+
+
+def collectives_so_far() -> int:
+    """In all of this process's groups."""
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def unsharded_sizes(fsdp: Any) -> dict[int, int]:
+    """The whole size of each parameter that an FSDP1 wrapper manages, by the parameter's id."""
+    if (flat := fsdp._flat_param) is None:
+        return {}
+    originals = zip(map(id, flat._params or ()), flat._numels, strict=False)
+    return {id(flat): sum(flat._numels), **dict(originals)}
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -126,14 +175,35 @@ class CompiledGraph:
     pieces: int
     # DDPOptimizer's buckets in forward order, as (bytes, parameters). Empty if it did not run.
     buckets: list[tuple[int, list[Tensor]]]
+    backend: str
+    low_precision: str  # The type of a value in it with 16 bits or fewer, if there is one.
+    leaves_autocast: bool  # It has a region with autocast turned off.
+
+
+def _backend_name(compiler: Any) -> str:
+    if inner := getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None):
+        compiler = inner  # From under DDPOptimizer.
+    names = (getattr(compiler, key, None) for key in ("_compiler_name", "__name__"))
+    return str(next(filter(None, names), "custom"))
+
+
+def _precision(gm: Any) -> tuple[str, bool]:
+    nodes = [node for part in gm.modules() if hasattr(part, "graph") for node in part.graph.nodes]
+    values = (node.meta.get("example_value") for node in nodes)
+    types = (v.dtype for v in values if isinstance(v, Tensor) and v.is_floating_point())
+    low = next((str(t).removeprefix("torch.") for t in types if t.itemsize < 4), "")
+    low = {"bfloat16": "bf16", "float16": "fp16"}.get(low, low)
+    entered = (node for node in nodes if node.target is torch.amp.autocast_mode._enter_autocast)
+    return low, any(node.args[2:3] == (False,) for node in entered)
 
 
 def intercept_compiles(
-    before: Callable[[], None],
+    before: Callable[[str], None],
     wrap: Callable[[CompiledGraph, Callable[..., Any]], Callable[..., Any]],
 ) -> None:
     """Pass each graph that a backend returns through `wrap`, for the rest of this process.
 
+    `before` gets the backend's name as each compilation starts.
     This sits below Dynamo's tracing and above the backend, so neither sees anything new.
     """
     from torch._dynamo.backends.distributed import DDPOptimizer
@@ -150,24 +220,25 @@ def intercept_compiles(
 
     @functools.wraps(call_backend)
     def watched_backend(self: Any, gm: Any, inputs: list[Any]) -> Any:
-        before()
+        before(backend := _backend_name(self.compiler_fn))
         nodes = gm.graph.find_nodes(op="placeholder")
         real = {str(node.target): value for node, value in zip(nodes, inputs, strict=False)}
         splits.clear()
+        traits = backend, *_precision(gm)
         compiled = call_backend(self, gm, inputs)
         buckets = [
             (bucket.size, [real[name] for name in bucket.params if name in real])
             for bucket in (splits.pop() if splits else [])
         ]
-        graph = CompiledGraph(self.root_tx.f_code.co_name, max(1, len(buckets)), buckets)
+        graph = CompiledGraph(self.root_tx.f_code.co_name, max(1, len(buckets)), buckets, *traits)
         return wrap(graph, compiled)
 
     DDPOptimizer.compile_fn = watched_split  # type: ignore[method-assign]
     OutputGraph.call_user_compiler = watched_backend  # type: ignore[assignment]
 
 
-def graph_breaks() -> Iterator[tuple[str, FrameSummary | None, str | None]]:
-    """Each break's message and place and, if Dynamo gave a whole function up over it, which one.
+def graph_breaks() -> Iterator[tuple[str, list[FrameSummary], str | None]]:
+    """Each break's message and stack and, if Dynamo gave a whole function up over it, which one.
 
     Dynamo's count of breaks leaves the second kind out, and a break in a loop is of that kind.
     """
@@ -176,11 +247,11 @@ def graph_breaks() -> Iterator[tuple[str, FrameSummary | None, str | None]]:
     for message in counters["graph_break"]:
         stacks = [found.user_stack for found in graph_break_reasons if found.reason == message]
         for stack in stacks or [[]]:
-            yield message, stack[-1] if stack else None, None
+            yield message, stack, None
     for failed in get_compilation_metrics():
         if failed.fail_type and failed.co_name:
             file, line = failed.fail_user_frame_filename, failed.fail_user_frame_lineno
-            place = FrameSummary(file, line, "", lookup_line=False) if file else None
+            place = [FrameSummary(file, line, "", lookup_line=False)] if file else []
             yield failed.fail_reason or failed.fail_type, place, failed.co_name
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from ..launch.rank import report_status
-from ..observe.flags import apply_flags
-from ..observe.store import Run, Step, Stored
+from ..observe.flags import apply_flags, reduce_precision
+from ..observe.store import Run, Step
 from ..plan import Plan
-from ..result import Comparison, Kind
+from ..result import Comparison
 from .measure import (
     FULL_PRECISION,
     LOW_PRECISION,
@@ -30,12 +30,10 @@ from .measure import (
     rms,
 )
 from .replay import Computed, OneProcess
+from .tensors import NO_GAUGE, Tensors, compare_ranks, compare_replicas, sizes_of
 
-_NO_GAUGE = Gauge(size=0.0, allowance=FULL_PRECISION.floor, judgeable=True)
 # An update smaller than this many roundings of its weight is measured against that many instead.
 _WEIGHT_ROUNDINGS = 64
-
-Tensors = Mapping[str, Tensor | Stored | None]
 
 
 @dataclass
@@ -58,29 +56,6 @@ def audit(plan: Plan) -> Audit:
         for steps, rows in ((subject, found.subject), (control, found.control)):
             rows += _audit_updates(plan, device, steps[: len(idle)], subject, idle)
     return found
-
-
-def _load(tensor: Tensor | Stored | None) -> Tensor | None:
-    return tensor.load() if isinstance(tensor, Stored) else tensor
-
-
-def _compare_ranks(
-    step: int,
-    kind: Kind,
-    actual: list[Tensors],
-    expected: list[Tensors],
-    gauge: Mapping[str, Gauge],
-) -> Iterator[Comparison]:
-    """Compare each rank's tensors with what is expected of that rank."""
-    done: dict[tuple[object, ...], Comparison] = {}  # Replicas that agree are measured once.
-    for rank, (have, want) in enumerate(zip(actual, expected, strict=True)):
-        yield from compare_names(step, rank, kind, have, want)
-        for name in (name for name in want if name in have):
-            key = (name, have[name], want[name] if isinstance(want[name], Stored) else id(want))
-            if key not in done:
-                pair = _load(have[name]), _load(want[name])
-                done[key] = compare(step, rank, kind, name, *pair, gauge.get(name, _NO_GAUGE))
-            yield replace(done[key], rank=rank)
 
 
 def _gauges(
@@ -106,23 +81,15 @@ def _resized(found: dict[str, Gauge], tensors: Tensors, limits: Limits) -> dict[
     """The same allowances, for tensors of other sizes: dropout changes what is being measured."""
     uncalibrated = Gauge(0.0, limits.floor, judgeable=True)
     resized = {}
-    for name, size in floored_sizes(_sizes(tensors), limits).items():
+    for name, size in floored_sizes(sizes_of(tensors), limits).items():
         gauge = found.get(name, uncalibrated)
         resized[name] = replace(gauge, size=max(size, gauge.size))
     return resized
 
 
-def _sizes(tensors: Tensors) -> dict[str, tuple[float, int]]:
-    loaded = ((name, _load(tensor)) for name, tensor in tensors.items())
-    return {name: (rms(t), t.numel()) for name, t in loaded if t is not None}
-
-
 def _limits(plan: Plan, model: nn.Module, flags: dict[str, str]) -> Limits:
     """Low precision is bf16 autocast, or TF32 for a kind of layer that the model has."""
-    kinds = {"matmul"}
-    kinds |= {"conv" for module in model.modules() if "Conv" in type(module).__name__}
-    kinds |= {"rnn" for module in model.modules() if isinstance(module, nn.RNNBase)}
-    reduced = any(v != "ieee" and name.partition(".")[2] in kinds for name, v in flags.items())
+    reduced = reduce_precision(flags, model.modules())
     reduced |= any(parameter.element_size() < 4 for parameter in model.parameters())
     return LOW_PRECISION if reduced or plan.settings.precision == "bf16" else FULL_PRECISION
 
@@ -162,7 +129,7 @@ class _Expectation:
         calibrations: list[Mapping[str, Tensor | None]] = [c.gradients for c in self.calibrations]
         gauge = _gauges(exact, calibrations, self.limits, expected[0] if self.stand_in else None)
         actual: list[Tensors] = [step.gradients for step in ranks]
-        return _compare_ranks(self.number, "gradient", actual, expected, gauge)
+        return compare_ranks(self.number, "gradient", actual, expected, gauge)
 
     def buffers(self, ranks: list[Step], control: list[Step]) -> Iterator[Comparison]:
         for rank, (step, peer) in enumerate(zip(ranks, control, strict=True)):
@@ -176,7 +143,7 @@ class _Expectation:
                     yield Comparison(self.number, rank, "buffer", name, 0.0, self.limits.floor)
                     continue
                 have, want = step.buffers[name].load(), peer.buffers[name].load()
-                yardstick = gauge.get(name, replace(_NO_GAUGE, size=rms(want)))
+                yardstick = gauge.get(name, replace(NO_GAUGE, size=rms(want)))
                 yield compare(self.number, rank, "buffer", name, have, want, yardstick)
 
     def of(self, ranks: list[Step], control: list[Step] | None = None) -> list[Comparison]:
@@ -190,20 +157,8 @@ def _statistics(buffers: Mapping[str, Tensor]) -> Mapping[str, Tensor | None]:
 
 
 def _replicas(number: int, ranks: list[Step]) -> Iterator[Comparison]:
-    """Replicas get one all-reduce's result, so they are held to the floor at any precision."""
-    for part in ("gradients", "weights"):
-        first = getattr(ranks[0], part)
-        gauge: dict[str, Gauge] = {}
-        for rank, step in enumerate(ranks[1:], start=1):
-            for name, stored in getattr(step, part).items():
-                if stored == first.get(name, stored):
-                    yield Comparison(number, rank, "replica", name, 0.0, FULL_PRECISION.floor)
-                    continue
-                if not gauge:
-                    sizes = floored_sizes(_sizes(first), FULL_PRECISION)
-                    gauge = gauges(sizes, dict.fromkeys(sizes, 0.0), FULL_PRECISION)
-                pair = _load(stored), _load(first[name])
-                yield compare(number, rank, "replica", name, *pair, gauge.get(name, _NO_GAUGE))
+    yield from compare_replicas(number, [step.gradients for step in ranks])
+    yield from compare_replicas(number, [step.weights for step in ranks])
 
 
 def _audit_gradients(
@@ -289,5 +244,5 @@ def _audit_updates(
         rounding = {name: distance(rounded[name], weight) for name, weight in exact.items()}
         gauge = gauges(sizes, rounding, FULL_PRECISION)
         actual: list[Tensors] = [step.weights for step in ranks]
-        for row in _compare_ranks(number, "update", actual, [exact] * len(ranks), gauge):
+        for row in compare_ranks(number, "update", actual, [exact] * len(ranks), gauge):
             yield replace(row, scale=None)  # A factor of the weight says nothing of its update.

@@ -62,14 +62,16 @@ def floored_sizes(sizes: Mapping[str, tuple[float, int]], limits: Limits) -> dic
     return {name: max(size, least) for name, (size, _) in sizes.items()}
 
 
-def reference_sizes(sizes: Mapping[str, tuple[float, int]], limits: Limits) -> dict[str, float]:
-    """`floored_sizes` for float64 tensors, where a true zero can be told from a small value.
+def reference_sizes(
+    sizes: Mapping[str, tuple[float, int]], limits: Limits, zero: float = _ZERO
+) -> dict[str, float]:
+    """`floored_sizes` for tensors in which whatever is under `zero` of the whole is a true zero.
 
     The gradient of an attention key bias, or of a bias before BatchNorm, is terms that cancel. What
     remains depends on the order of the sum, and scales with the terms, so it takes the size of all.
     """
     whole, floored = pooled_rms(sizes.values()), floored_sizes(sizes, limits)
-    return {n: whole if size < _ZERO * whole else floored[n] for n, (size, _) in sizes.items()}
+    return {n: whole if size < zero * whole else floored[n] for n, (size, _) in sizes.items()}
 
 
 def relative(error: float, size: float) -> float:

@@ -26,6 +26,7 @@ class Evidence:
     control: RunEvidence
     random: bool = False  # The control stands in for the reference.
     obstacle: str | None = None  # Why one process could not give a usable reference.
+    script: bool = False  # There is no reference at all, and losses are not compared.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ def decide(evidence: Evidence) -> Decision:
         reason = f"The numbers agree, but {what} ran in the training steps on {_ranks(eager)}."
         return Decision("not_compiled", reason)
     against = "the run without compile" if evidence.random else "one process"
+    what = "Gradients" if evidence.script else "Losses, gradients"
     return Decision(
         "pass",
-        f"Losses, gradients and updates agree with {against} in every step, replicas agree, "
+        f"{what} and updates agree with {against} in every step, replicas agree, "
         f"and compiled code ran on every rank.",
     )
 
@@ -127,7 +129,10 @@ def _mismatch(evidence: Evidence, culprit: Comparison) -> Decision:
     if any(row.failed and row.step <= culprit.step for row in control.comparisons):
         too, ending = True, "it is wrong without compile too"
     elif _control_fault(evidence) is None:
-        too, ending = False, "it is right without compile"
+        too = False
+        ending = (
+            "it happens only with compile" if evidence.script else "it is right without compile"
+        )
     else:
         too, ending = None, "there is no sound run without compile to set beside it"
     where = f"At step {culprit.step} on rank {culprit.rank}"
@@ -163,8 +168,9 @@ def _obstacle(evidence: Evidence) -> str | None:
         return "Not every step and rank had gradients to compare."
     if loose := next((row for row in subject.comparisons if not row.judgeable), None):
         what = "the loss" if loose.kind == "loss" else f"the {loose.kind} of {loose.name}"
+        where = "without compile" if evidence.script else "in one process"
         return (
-            f"At step {loose.step}, {what} is not finite or is swamped by rounding in one process "
+            f"At step {loose.step}, {what} is not finite or is swamped by rounding {where} "
             f"too (it would need an allowance of {loose.allowance:.1e}), so a fault could hide."
         )
     return None

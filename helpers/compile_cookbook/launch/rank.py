@@ -3,11 +3,14 @@
 import faulthandler
 import importlib
 import os
+import pickle
 import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import cloudpickle
 import torch
@@ -21,6 +24,7 @@ from .protocol import LaunchDirectory
 STACK_SIGNAL = signal.SIGUSR2
 
 _status_file: Path | None = None
+_value_file: Path | None = None
 
 
 def report_status(text: str) -> None:
@@ -29,10 +33,23 @@ def report_status(text: str) -> None:
         write_atomic(_status_file, text.encode())
 
 
+def finish() -> NoReturn:
+    """Count as having returned None, and wait here for the agent to end this process.
+
+    Nothing unwinds, so no `finally` block or signal handler of a script saves a checkpoint.
+    """
+    assert _value_file is not None
+    with suppress(ValueError):  # Not the main thread.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    write_atomic(_value_file, pickle.dumps(cloudpickle.dumps(None)))
+    while True:
+        time.sleep(60)
+
+
 def redirect(directory: LaunchDirectory, rank: int) -> int:
     """Send this process's output and status to the rank's files. Returns the file for stacks."""
-    global _status_file
-    _status_file = directory.file("status", rank)
+    global _status_file, _value_file
+    _status_file, _value_file = directory.file("status", rank), directory.file("value", rank)
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     log = os.open(directory.file("log", rank), flags)
     os.dup2(log, 1)

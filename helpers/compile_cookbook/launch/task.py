@@ -17,6 +17,8 @@ import cloudpickle
 from ..errors import UsageError
 from .paths import is_cell
 
+INTERPRETER_PATH = tuple(sys.path)  # In a rank, before a task has added its sender's.
+
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:

@@ -1,8 +1,10 @@
 """The switches that let float32 operations round to TF32 or bf16."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 
 def _switches() -> dict[str, Any]:
@@ -23,6 +25,15 @@ def read_flags(device: str) -> dict[str, str]:
         for name, switch in _switches().items()
         if name.startswith("cu") == (device == "cuda")
     }
+
+
+def reduce_precision(flags: dict[str, str], modules: Iterable[nn.Module]) -> bool:
+    """Whether a switch is on for a kind of layer that is among `modules`."""
+    kinds = {"matmul"}
+    for module in modules:
+        kinds |= {"conv"} if "Conv" in type(module).__name__ else set()
+        kinds |= {"rnn"} if isinstance(module, nn.RNNBase) else set()
+    return any(v != "ieee" and name.partition(".")[2] in kinds for name, v in flags.items())
 
 
 def apply_flags(flags: dict[str, str], device: str) -> None:

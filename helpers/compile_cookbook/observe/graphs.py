@@ -36,7 +36,7 @@ class GraphWatcher:
     def begin_step(self) -> None:
         self.training = True
 
-    def _announce(self) -> None:
+    def _announce(self, backend: str) -> None:
         self._compiles += 1
         report_status(f"compiling graph {self._compiles}")
 
@@ -67,6 +67,9 @@ class GraphWatcher:
         if not (used or self._model_ran):
             self.uncompiled_steps.append(step)
         self._inputs, self._model_ran = set(), False
+        self._note_recompiles(step, warm_up=warm_up)
+
+    def _note_recompiles(self, step: int, *, warm_up: bool) -> None:
         reasons = torch_private.recompile_reasons()
         if not warm_up:
             self.recompiles += [
@@ -89,10 +92,13 @@ class GraphWatcher:
             if graph.buckets
         ]
 
+    def _blamed(self, stack: list[FrameSummary]) -> FrameSummary | None:
+        return stack[-1] if stack else None
+
     def breaks(self) -> list[GraphBreak]:
         found = (
-            GraphBreak(portable(_explanation(message)), _where(place), given_up)
-            for message, place, given_up in torch_private.graph_breaks()
+            GraphBreak(portable(_explanation(message)), _where(self._blamed(stack)), given_up)
+            for message, stack, given_up in torch_private.graph_breaks()
         )
         return list(dict.fromkeys(found))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..torch_private import WRAPPED_UNDER, compiled_methods, is_compiled_in_place
+from ..torch_private import WRAPPED_UNDER, compiled_methods, is_compiled_in_place, is_persistent
 
 _PLAIN = "_compile_cookbook_plain_model"
 
@@ -55,11 +55,12 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def buffers(model: nn.Module) -> dict[str, Tensor]:
+def buffers(model: nn.Module, *, saved_only: bool = False) -> dict[str, Tensor]:
     return {
         prefix + name: buffer
         for prefix, module in _plain_modules(model)
         for name, buffer in module.named_buffers(recurse=False)
+        if not saved_only or is_persistent(module, name)
     }
 
 

@@ -1,18 +1,26 @@
 """The wording that the HTML and the text report share."""
 
+import math
 from collections.abc import Callable
 
 from ..result import Comparison, RankFacts, Result
 
 
 def setup(result: Result) -> str:
+    """What a script never got as far as showing is `unknown`, and is left out."""
     mode = "" if result.mode == "default" else f" ({result.mode})"
-    over = "" if result.device == "xla" else f" over {result.dist_backend}"
-    return (
-        f"{result.world_size} × {result.device}{over}, "
-        f"{result.backend}{mode}, optimize_ddp={result.optimize_ddp}, {result.precision}, "
-        f"{result.steps} steps, torch {result.versions.get('torch', 'unknown')}"
-    )
+    group = result.dist_backend and result.device != "xla"
+    parts = [
+        f"{result.world_size} × {result.device}{f' over {result.dist_backend}' if group else ''}",
+        f"{result.backend}{mode}",
+        f"optimize_ddp={result.optimize_ddp}",
+        result.precision,
+        f"{result.steps} steps",
+        f"torch {result.versions.get('torch', 'unknown')}",
+    ]
+    if result.device == "unknown":
+        parts = [_count(result.world_size, "rank"), parts[1], parts[-1]]
+    return ", ".join(part for part in parts if part != "unknown")
 
 
 def _per_rank(result: Result, describe: Callable[[RankFacts], str]) -> str:
@@ -60,9 +68,14 @@ def summary(result: Result) -> dict[str, str]:
             f"{group}{f', mesh {mesh}' if mesh else ''}; parameters held: "
             f"{_per_rank(result, lambda facts: f'{facts.held_share:.1%}')}"
         ),
-        "Loss": f"{first:.3f} to {last:.3f}",
+        "Loss": "" if math.isnan(first) else f"{first:.3f} to {last:.3f}",
         "Checkpoint": recorded[0].checkpoint,
     }
+    return {label: text for label, text in lines.items() if text}
+
+
+def advice(result: Result) -> dict[str, str]:
+    lines = {"Fix": result.fix, "See": result.troubleshooting}
     return {label: text for label, text in lines.items() if text}
 
 

@@ -85,7 +85,7 @@ def _compiler_events(result: Result) -> str:
 
 def render(result: Result) -> str:
     colour = _BADGE.get(result.verdict, _FAILED)
-    summary = {**facts.summary(result), "Run": facts.setup(result)}
+    summary = {**facts.summary(result), "Run": facts.setup(result), **facts.advice(result)}
     lines = "".join(
         f'<div style="display:flex;gap:.6em"><span style="flex:0 0 5.6em;opacity:.75">{label}'
         f'</span><span style="min-width:0">{text(value)}</span></div>'

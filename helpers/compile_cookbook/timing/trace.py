@@ -35,13 +35,13 @@ def _work(events: list[Event]) -> Iterator[tuple[Lane, float, float]]:
     launches = (event for event in events if event.get("cat") in ("cuda_runtime", "cuda_driver"))
     launched = {event["args"].get("correlation"): event["ts"] for event in launches}
     for kernel in kernels:
-        at, span = launched.get(kernel["args"].get("correlation"), kernel["ts"]), kernel["ts"]
+        at: float = launched.get(kernel["args"].get("correlation")) or kernel["ts"]
         lane: Lane = "forward" if at < backward[0] else "backward"
         if "nccl" in kernel["name"].lower():
             lane = "collective"
         elif at > backward[1]:
             lane = "optimizer"
-        yield lane, span, span + kernel["dur"]
+        yield lane, kernel["ts"], kernel["ts"] + kernel["dur"]
 
 
 def spans(trace_events: list[Event]) -> list[Span]:

@@ -1,0 +1,51 @@
+"""The sample scripts in cases/, and the reproductions on the troubleshooting page."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+import reproductions
+from user_scripts import check
+
+pytestmark = pytest.mark.slow
+
+CASES = Path(__file__).with_name("cases")
+ROWS = list(csv.reader((CASES / "expected.tsv").read_text().splitlines(), delimiter="\t"))[1:]
+# The troubleshooting entry, and whether the fault is there without compile too.
+FAULTS = {
+    "memory_budget_dropout.py": ("activation_memory_budget", False),
+    "sync_flag_accumulation.py": ("gradient-accumulation", True),
+    "stochastic_depth.py": ("attribute-meta", False),
+    "sharded_two_heads.py": ("guessed-its-metadata", False),
+    "static_graph_accumulation.py": ("expect_autograd_hooks", True),
+    "validated_classifier.py": ("only-validation", None),
+    "logged_classifier.py": ("hangs", True),
+    "bf16_fp32_anchors.py": ("float32-region", False),
+}
+
+
+@pytest.mark.parametrize(("name", "verdict"), [row[:2] for row in ROWS])
+def test_a_sample_gets_its_verdict(name, verdict):
+    result = check(CASES / name, timeout=12 if verdict == "timeout" else 300)
+    assert result.verdict == verdict, repr(result)
+    if verdict == "pass":
+        assert min(result.compiled_graphs) > 0 and result.fix is None
+        assert not any("wider" in note for note in result.notes), "It needed more than two runs."
+        return
+    entry, too = FAULTS[name]
+    assert entry in (result.troubleshooting or ""), repr(result)
+    assert result.without_compile_too is too
+    if verdict == "timeout":
+        assert [name in failure.story for failure in result.failures] == [True, True]
+
+
+@pytest.mark.parametrize("name", reproductions.names())
+def test_a_reproduction_and_its_fix_still_do_what_the_page_shows(name):
+    stored = json.loads(reproductions.RESULTS.read_text())[name]
+    assert stored["source"] == reproductions.digest(name), "Run scripts/refresh troubleshooting."
+    broken, fixed = reproductions.run(name, check)
+    assert (broken.verdict, fixed.verdict) == (stored["broken"]["verdict"], "pass"), repr(fixed)
+    assert broken.verdict != "pass"
+    assert broken.troubleshooting == stored["broken"]["troubleshooting"] is not None

@@ -1,0 +1,105 @@
+"""`compile-cookbook check`, on new interpreters."""
+
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from compile_cookbook import Result, UsageError, check_script
+from compile_cookbook.cli import check
+from compile_cookbook.launch.processes import wait_until
+from compile_cookbook.script.request import ScriptRequest
+from leftovers import assert_nothing_left
+from user_scripts import write
+
+COMMAND = [Path(sys.executable).with_name("compile-cookbook"), "check"]
+LOOKS_AROUND = """
+    import atexit, json, __main__, sibling
+    seen = [sys.argv, __name__, __main__.__file__, os.getcwd(), sibling.NAME]
+    seen.append(os.getcwd() in sys.path)
+    with open(f"seen{rank}", "a") as file:
+        print(json.dumps([*seen, hash("text")]), file=file)
+    atexit.register(lambda: open("unwound", "w"))
+"""
+
+
+@pytest.mark.slow
+def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
+    (folder := tmp_path / "my code").mkdir()
+    (folder / "sibling.py").write_text("NAME = 'beside it'")
+    script = write(folder, seed=LOOKS_AROUND)
+    arguments = ["my code/train.py", "--steps", "7", "--help", "--", "a b; $HOME", ""]
+    command = [*COMMAND, "--steps", "2", "--json", "new/result.json", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
+    assert done.returncode == 0, done
+    assert b"train.py: pass" in done.stdout and b"no one-process reference" in done.stdout
+    result = Result.load(tmp_path / "new/result.json")
+    assert (result.steps, result.backend, result.compiled_graphs) == (2, "aot_eager", [1, 1])
+    runs = [(tmp_path / f"seen{rank}").read_text().splitlines() for rank in range(2)]
+    assert [len(lines) for lines in runs] == [2, 2] and runs[0][0] == runs[0][1] != runs[1][0]
+    expected = [arguments, "__main__", str(script), str(tmp_path), "beside it", False]
+    assert json.loads(runs[0][0])[:-1] == expected
+    assert not (tmp_path / "unwound").exists()
+    assert_nothing_left(marked_env)
+
+
+@pytest.mark.slow
+def test_an_interrupt_leaves_nothing(tmp_path, marked_env):
+    script = write(tmp_path, seed="open(f'hung{rank}', 'w'); time.sleep(1000)")
+    with subprocess.Popen([*COMMAND, script], cwd=tmp_path, env=marked_env) as process:
+        assert wait_until(lambda: len(list(tmp_path.glob("hung*"))) == 2, 120)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 130
+    assert_nothing_left(marked_env)
+
+
+@pytest.mark.slow
+def test_the_function_reports_a_scripts_own_usage_error(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import argparse\nargparse.ArgumentParser().parse_args()\n")
+    result = check_script(script, ["--rate", 3], world_size=1)
+    assert result.verdict == "error" and "unrecognized arguments: --rate 3" in result.reason
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["gone.py"], "gone.py cannot be read: No such file"),
+        (["."], "is not a file"),
+        (["broken.py"], "broken.py, line 2: SyntaxError"),
+        (["binary.py"], "null bytes"),
+        (["--world-size", "0", "good.py"], "world_size must be a whole number"),
+        (["--world-size", "9999", "good.py"], "more than this machine can carry"),
+        (["--steps", "x", "good.py"], "steps must be a whole number"),
+        (["--timeout", "nan", "good.py"], "timeout must be seconds"),
+        (["--json", ".", "good.py"], "is a directory"),
+        (["--json", "good.py", "good.py"], "would be overwritten"),
+        (["--json", "good.py/result.json", "good.py"], "is a file"),
+    ],
+)
+def test_a_mistake_is_refused_before_launch(arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("good.py").write_text("open('ran', 'w')\n")
+    Path("broken.py").write_text("open('ran', 'w')\ndef f(:\n")
+    Path("binary.py").write_bytes(b"\0")
+    done = CliRunner().invoke(check, arguments)
+    assert done.exit_code == 2 and cause in done.output, done.output
+    assert not Path("ran").exists()
+
+
+def test_ordinary_ways_to_save_a_script_are_no_mistake(tmp_path):
+    script = tmp_path / "train.py"
+    for source in (b"\xef\xbb\xbfx = 1\r\ny = 2", b"# coding: latin-1\nx = '\xe9'\n"):
+        script.write_bytes(source)
+        assert ScriptRequest.of(script, []).path == script
+    with pytest.raises(UsageError, match="must be a list"):
+        check_script(script, "--rate 3")
+
+
+def test_the_help_warns_of_repeated_writes():
+    text = " ".join(CliRunner().invoke(check, ["--help"]).output.split())
+    assert "whatever it writes is written more than once" in text
