@@ -99,6 +99,9 @@ CORRECT = {
             optimizer = Reducing(net.parameters(), lr=0.1)
         """,
     },
+    "averaged_copy": {
+        "wrap": "model = DDP(fast(net))\nboth = nn.ModuleList([model, Net().requires_grad_(False)])"
+    },
     "ends_early": {"steps": "2"},
     "dropout_after_a_convolution": {
         "backend": "inductor",
@@ -113,6 +116,7 @@ def test_a_correct_script_passes(kind, tmp_path):
     result = check(write(tmp_path, **CORRECT[kind]))
     assert result.verdict == "pass", repr(result)
     assert [facts.breaks for facts in result.ranks] == [[], []] or kind == "compiled_optimizer"
+    assert [facts.compiled_share for facts in result.ranks] == [1, 1]
     assert (result.held_share < 0.9) == (kind in ("fsdp1", "tensor_parallel"))
 
 
@@ -222,6 +226,7 @@ def test_breaks_and_recompiles_point_at_the_users_lines(tmp_path):
     ]
     assert {found.step for found in result.ranks[0].recompiles} == {2}
     assert f"train.py:{line}" in repr(result)
+    assert result.ranks[0].nesting == "DistributedDataParallel(OptimizedModule(Net))"
 
 
 FRAMEWORKS = {

@@ -93,7 +93,11 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def parameter_names(module: nn.Module) -> list[str]:
-    return list(vars(module).get("_parameters", ()))
+    return list(vars(module)["_parameters"])
+
+
+def is_constructed(module: nn.Module) -> bool:
+    return {"_parameters", "_modules"} <= vars(module).keys()
 
 
 def is_compilers_own(module: nn.Module) -> bool:

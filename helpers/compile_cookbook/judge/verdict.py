@@ -56,10 +56,11 @@ def decide(evidence: Evidence) -> Decision:
         return Decision("not_compiled", reason)
     against = "the run without compile" if evidence.random else "one process"
     what = "Gradients" if evidence.script else "Losses, gradients"
+    replicas = any(row.kind == "replica" for row in subject.comparisons) or not evidence.script
     return Decision(
         "pass",
-        f"{what} and updates agree with {against} in every step, replicas agree, "
-        f"and compiled code ran on every rank.",
+        f"{what} and updates agree with {against} in every step, "
+        f"{'replicas agree, ' * replicas}and compiled code ran on every rank.",
     )
 
 

@@ -15,7 +15,7 @@ def setup(result: Result) -> str:
         f"{result.backend}{mode}",
         f"optimize_ddp={result.optimize_ddp}",
         result.precision,
-        f"{result.steps} steps",
+        _count(result.steps, "step"),
         f"torch {result.versions.get('torch', 'unknown')}",
     ]
     if result.device == "unknown":

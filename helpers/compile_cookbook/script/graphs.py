@@ -5,7 +5,7 @@ output, which a validation pass never does, with or without `no_grad`.
 """
 
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from traceback import FrameSummary
 from typing import Any
@@ -106,9 +106,13 @@ class TrainingGraphs(GraphWatcher):
         self._note_recompiles(number, warm_up=warm_up)
         return activity
 
-    def share(self, sizes: dict[int, tuple[int, int]]) -> float:
-        trained = sum(whole for key, (_, whole) in sizes.items() if key in self._trained)
-        return trained / max(1, sum(whole for _, whole in sizes.values()))
+    def share(self, sizes: dict[int, tuple[int, int]], stepped: Iterable[int]) -> float:
+        """Of the parameters that take part in training, which an averaged copy's do not."""
+        used, every = (
+            sum(sizes[key][1] for key in keys & sizes.keys())
+            for keys in (self._trained, self._trained.union(stepped))
+        )
+        return used / max(1, every)
 
     def _blamed(self, stack: list[FrameSummary]) -> FrameSummary | None:
         """The innermost line that is the user's own."""

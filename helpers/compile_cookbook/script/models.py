@@ -23,11 +23,11 @@ def live(kind: type[T]) -> list[T]:
 
 
 def live_modules() -> list[nn.Module]:
-    """Less those that the compiler made, and those whose constructor has only just begun."""
+    """Less those that the compiler made."""
     return [
         module
         for module in live(nn.Module)
-        if "training" in vars(module)
+        if torch_private.is_constructed(module)
         and not isinstance(module, fx.GraphModule)
         and not torch_private.is_compilers_own(module)
     ]

@@ -17,6 +17,8 @@ from .main import Way, run_on_rank
 from .record import ScriptStep
 from .request import ScriptRequest
 
+# In a stack dump, which lists the innermost frame first.
+_BELOW_THE_SCRIPT = re.compile(r'  File "compile_cookbook/script/main\.py", line \d+ in .*(\n.+)*')
 _OWN_FRAMES = re.compile(r'  File "compile_cookbook/[^\n]*\n(?:    [^\n]*\n)*')
 
 
@@ -35,7 +37,7 @@ def _as_the_scripts(failure: Failure, log: str) -> Failure:
     """Without the frames that started the script, and with what argparse printed as it left."""
     if failure.summary.startswith("ObserverError"):
         return failure
-    story = _OWN_FRAMES.sub("", f"{failure.story}\n").strip()
+    story = _OWN_FRAMES.sub("", _BELOW_THE_SCRIPT.sub("", failure.story) + "\n").strip()
     printed = log.rpartition("Traceback (most recent call last)")[0].partition("Traceback (")[0]
     if re.fullmatch(r"SystemExit: -?\d+", failure.summary) and printed.strip():
         lines = printed.strip().splitlines()[-15:]

@@ -231,7 +231,7 @@ class StepWatcher:
             group_size=dist.get_world_size() if dist.is_initialized() else None,
             mesh=next(filter(None, map(shards.mesh, models.roots)), ""),
             held_share=held / max(1, whole),
-            compiled_share=graphs.share(sizes),
+            compiled_share=graphs.share(sizes, self._counts),
             graphs=graphs.graphs(),
             uncompiled_steps=graphs.uncompiled_steps,
             breaks=graphs.breaks(),
