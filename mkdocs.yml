@@ -6,12 +6,14 @@ watch: [notebooks, results]
 nav:
   - Home: index.md
   - getting-started.md
+  - Check your script: notebooks/integrations/your_script.ipynb
+  - troubleshooting.md
   - DDP:
       - Which order: notebooks/ddp/ddp.ipynb
       - DDPOptimizer: notebooks/ddp/ddp_optimizer.ipynb
+      - Speed of each order: notebooks/ddp/overlap.ipynb
       - A real training loop: notebooks/ddp/training_loop.ipynb
       - A real model: notebooks/ddp/real_models.ipynb
-      - Six real models: accuracy.md
   - FSDP:
       - FSDP2: notebooks/fsdp/fsdp2.ipynb
       - FSDP1: notebooks/fsdp/fsdp1.ipynb
@@ -30,7 +32,12 @@ nav:
       - DeepSpeed: notebooks/integrations/deepspeed.ipynb
       - Megatron: notebooks/integrations/megatron.ipynb
       - XLA: notebooks/integrations/xla.ipynb
+  - Evidence:
+      - accuracy.md
+      - speed.md
+      - versions.md
   - Reference:
+      - check.md
       - sweeps.md
       - parity.md
       - results.md

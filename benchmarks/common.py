@@ -1,22 +1,31 @@
-"""The recommended DDP recipe, and where measurements go."""
+"""A training loop with the recommended DDP recipe, and where measurements go."""
 
 import json
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compile_cookbook import Job
 from compile_cookbook.files import write_atomic
 from compile_cookbook.machine import Machine, versions
 from compile_cookbook.settings import Settings
+from compile_cookbook.timing.result import Timing
+
+RESULTS = Path(__file__).parents[1] / "results"
 
 
-def train(job: Job) -> None:
+def compile_then_wrap(job: Job) -> nn.Module:
+    return DistributedDataParallel(torch.compile(job.model(), backend=job.backend))
+
+
+def train(job: Job, prepare: Callable[[Job], nn.Module] = compile_then_wrap) -> None:
     dist.init_process_group(job.dist_backend, timeout=job.timeout)
-    model = DistributedDataParallel(torch.compile(job.model(), backend=job.backend))
+    model = prepare(job)
     optimizer = job.optimizer(model.parameters())
     for inputs, targets in job.batches():
         with job.autocast():
@@ -37,7 +46,15 @@ def publish(name: str, measured: dict[str, object]) -> None:
     """Print a CPU measurement and store it as results/benchmarks/NAME.json."""
     hardware = Machine.detect().describe(Settings(device="cpu"))
     text = json.dumps({"hardware": hardware, "versions": versions(), **measured}, indent=1)
-    path = Path(__file__).parents[1] / "results" / "benchmarks" / f"{name}.json"
+    path = RESULTS / "benchmarks" / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomic(path, f"{text}\n".encode())
     print(text)
+
+
+def publish_timing(timing: Timing) -> None:
+    (RESULTS / "timings").mkdir(exist_ok=True)
+    write_atomic(
+        RESULTS / "timings" / f"{timing.recipe}.{timing.name}.json", timing.to_json().encode()
+    )
+    print(repr(timing), flush=True)

@@ -46,30 +46,34 @@ def cold_run() -> None:
         call([*command, "--out", directory], **cache)
 
 
+def interleave(
+    check: Callable[[], object], launches: Callable[[], object], rounds: int
+) -> dict[str, object]:
+    sides = {"check": check, "two_launches": launches}
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for number in range(rounds + 1):
+        for name in sorted(sides, reverse=number % 2 == 1):
+            taken = seconds(sides[name])
+            if number:  # Round 0 warms both sides.
+                times[name].append(taken)
+    ratios = [a / b for a, b in zip(times["check"], times["two_launches"], strict=True)]
+    return {
+        "rounds": rounds,
+        "check_seconds": spread(times["check"]),
+        "two_launches_seconds": spread(times["two_launches"]),
+        "ratio": spread(ratios),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cold-runs", type=int, default=1)
     options = parser.parse_args()
     book = Cookbook(backend="aot_eager", device="cpu")
-    sides = {"check": lambda: book.check("speed", train), "two_launches": two_launches}
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    for number in range(options.rounds + 1):
-        for name in sorted(sides, reverse=number % 2 == 1):
-            taken = seconds(sides[name])
-            if number:  # Round 0 warms both sides.
-                times[name].append(taken)
-    ratios = [a / b for a, b in zip(times["check"], times["two_launches"], strict=True)]
-    publish(
-        "speed",
-        {
-            "rounds": options.rounds,
-            "check_seconds": spread(times["check"]),
-            "two_launches_seconds": spread(times["two_launches"]),
-            "ratio": spread(ratios),
-            "cold_run_ddp_seconds": [round(seconds(cold_run)) for _ in range(options.cold_runs)],
-        },
-    )
+    measured = interleave(lambda: book.check("speed", train), two_launches, options.rounds)
+    cold = [round(seconds(cold_run)) for _ in range(options.cold_runs)]
+    publish("speed", {**measured, "cold_run_ddp_seconds": cold})
 
 
 if __name__ == "__main__":

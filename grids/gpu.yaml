@@ -1,7 +1,8 @@
 # Every page but XLA's on NCCL, for a box with four GPUs or more. Nothing falls back to the CPU.
 recipes:
   [ddp, ddp_optimizer, training_loop, fsdp2, fsdp1, checkpoints, tensor_parallel, ddp_tp, fsdp_tp,
-   torchrun, lightning, fabric, accelerate, hf_trainer, ray_train, deepspeed, megatron]
+   torchrun, lightning, fabric, accelerate, hf_trainer, ray_train, deepspeed, megatron,
+   your_script]
 parameters:
   device: cuda
   dist_backend: nccl
@@ -18,3 +19,16 @@ parameters:
   steps: 2
 exclude:
   - { backend: eager, optimize_ddp: true }
+---
+# The speed of each order, against world size and batch size. A cell keeps seven copies of the
+# model on each GPU, and compiles six of them from an empty cache.
+recipes: [overlap]
+parameters:
+  model: bert
+  world_size: [1, 2, 4]
+  batch_size: [2, 4, 8]
+  precision: bf16
+  device: cuda
+  dist_backend: nccl
+  steps: 2
+time_limit: 7200

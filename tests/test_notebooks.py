@@ -31,7 +31,7 @@ def checks(cell):
     if cell.source.startswith("%%writefile"):
         return []
     calls = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Call))
-    return [call for call in calls if ast.unparse(call.func) == "book.check"]
+    return [call for call in calls if ast.unparse(call.func) in ("book.check", "book.report")]
 
 
 def is_recommended(call):
@@ -70,6 +70,8 @@ def test_the_lines_to_copy_are_the_lines_that_ran(cells):
 def test_the_parameters_are_the_standard_ones(recipe):
     own = {"world_size": 2, "tp_size": 1, "ray_address": None}
     own |= {"model": "small"} if recipe.name == "real_models" else {}
+    own |= {"batch_size": None} if recipe.name == "overlap" else {}
+    own |= {"link_mbit": 1000, "rounds": 20}
     assert recipe.defaults | own == asdict(Settings())
 
 

@@ -66,6 +66,16 @@ def test_a_failure_that_is_unique_to_the_split_is_marked_and_stays_text(tmp_path
     assert "| inductor, on | 5 | 0 | 1 | 0 | 1 |" in page and "<script>" not in page
 
 
+def test_a_verdict_that_changes_between_releases_is_highlighted(tmp_path):
+    def change(result):
+        result["verdict"] = "timeout" if result["name"] == "hsdp" else result["verdict"]
+
+    rewrite(tmp_path, "recipes", "torch-2.9.0", lambda result: None)
+    rewrite(tmp_path, "recipes", "torch-2.10.0", change)
+    page = tables.versions(tmp_path)
+    assert page.count("<mark>") == 1 and "hsdp | pass | <mark>timeout</mark> |" in page
+
+
 def test_a_sweep_folder_is_published(tmp_path, root):
     path = shutil.copy(root / "tests/data/schema1.json", tmp_path)
     Folder(tmp_path).store_listing([Finished("ddp", "ddp", {}, 0, files=["schema1.json"])])

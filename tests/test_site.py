@@ -1,15 +1,19 @@
 """The site builds strictly, stands alone, and holds what each page promises."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from urllib.parse import urlsplit
 
 import pytest
+import torch
 from bs4 import BeautifulSoup
+from torch import nn
 
 from compile_cookbook.recipes import all_recipes
+from compile_cookbook.script import faults
 
 
 def build(directory, out):
@@ -56,7 +60,7 @@ def test_a_recipe_page(recipe, site):
 def test_search_finds_the_section_of_a_symptom(site):
     entries = json.loads((site / "search/search_index.json").read_text())["docs"]
     found = [entry["location"] for entry in entries if "First bucket should be" in entry["text"]]
-    assert found == ["notebooks/ddp/ddp_optimizer/#a-cap-below-1-mib"]
+    assert "notebooks/ddp/ddp_optimizer/#a-cap-below-1-mib" in found
 
 
 @pytest.mark.slow
@@ -71,3 +75,28 @@ def test_a_broken_link_in_a_notebook_fails_the_build(root, tmp_path):
     assert done.returncode != 0
     assert "gone.md, which is not a page" in done.stderr
     assert "#gone, which has no such heading" in done.stderr
+
+
+def test_every_known_fault_has_its_troubleshooting_entry(site):
+    known = [*faults.BY_MESSAGE.values(), *vars(faults).values()]
+    entries = {fault.entry for fault in known if isinstance(fault, faults.Fault)}
+    headings = {tag["id"] for tag in read(site / "troubleshooting/index.html").select("h3[id]")}
+    assert len(entries) > 20 and entries - headings == set()
+
+
+def stored_errors(path):
+    for cell in json.loads(path.read_bytes())["cells"]:
+        for data in (output.get("data", {}) for output in cell.get("outputs", [])):
+            report = BeautifulSoup("".join(data.get("text/html", "")), "html.parser")
+            if story := report.select_one("pre"):
+                summary = "".join(data["text/plain"]).splitlines()[1].partition("raised ")[2]
+                yield f"{summary} {story.text}"
+
+
+def test_each_known_message_is_one_that_a_real_run_gave(root):
+    texts = [text for recipe in all_recipes().values() for text in stored_errors(recipe.path)]
+    texts.append((root / "results/reproductions.json").read_text())
+    with pytest.raises(RuntimeError) as raised:
+        nn.Linear(1, 1).load_state_dict({"_orig_mod.bias": torch.zeros(1)})
+    texts = [" ".join(text.split()) for text in [*texts, str(raised.value)]]
+    assert [p for p in faults.BY_MESSAGE if not any(re.search(p, text) for text in texts)] == []

@@ -1,5 +1,6 @@
 """Store a sweep's results in results/sweeps/, and bring the README's table up to date."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from compile_cookbook import UsageError
 from compile_cookbook.files import write_atomic
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in ("recipes", "xla", "accuracy", "gpu"):
-        print("usage: scripts/publish recipes|xla|accuracy|gpu DIR", file=sys.stderr)
+    names = r"recipes|xla|accuracy|gpu|torch-\d[\w.]*"
+    if len(sys.argv) != 3 or not re.fullmatch(names, sys.argv[1]):
+        print("usage: scripts/publish recipes|xla|accuracy|gpu|torch-VERSION DIR", file=sys.stderr)
         sys.exit(2)
     try:
         print(f"Stored {published.store(sys.argv[1], Path(sys.argv[2]))}")

@@ -1,13 +1,15 @@
 """The sweeps in results/sweeps/: one file each, with the part of every result that tables need."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from compile_cookbook import Result, UsageError
 from compile_cookbook.files import write_atomic
+from compile_cookbook.plain import from_plain, to_plain
 from compile_cookbook.sweep.folder import Folder
+from compile_cookbook.timing.result import Timing
 
 SWEEPS = Path(__file__).parents[1] / "results" / "sweeps"
 _KEPT = (
@@ -26,6 +28,12 @@ def _digest(result: Result) -> dict[str, Any]:
     }
 
 
+def _untraced(timing: Timing) -> object:
+    for on_link in (on_link for variant in timing.variants for on_link in variant.links):
+        on_link.trace = []
+    return to_plain(timing)
+
+
 def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
     """A result to a line, so that a diff shows which ones changed."""
     cells = Folder(folder).listing()
@@ -34,7 +42,9 @@ def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
         raise UsageError(f"{folder} holds no result, so there is nothing to publish.")
     problems = {cell.label: cell.problem for cell in cells if cell.problem}
     lines = ",\n".join(json.dumps(result) for result in results)
-    text = f'{{"schema": 1, "problems": {json.dumps(problems)}, "results": [\n{lines}\n]}}\n'
+    timings = [_untraced(timing) for cell in cells for timing in cell.timings(folder)]
+    head = f'"schema": 1, "problems": {json.dumps(problems)}, "timings": {json.dumps(timings)}'
+    text = f'{{{head}, "results": [\n{lines}\n]}}\n'
     directory.mkdir(parents=True, exist_ok=True)
     write_atomic(path := directory / f"{name}.json", text.encode())
     return path
@@ -44,6 +54,7 @@ def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
 class Sweep:
     results: list[dict[str, Any]]
     problems: dict[str, str]  # By cell: what stopped its notebook early.
+    timings: list[Timing] = field(default_factory=list)
 
     def find(self, **wanted: object) -> dict[str, Any] | None:
         found = (r for r in self.results if all(r[name] == v for name, v in wanted.items()))
@@ -57,4 +68,5 @@ def load(*names: str, directory: Path = SWEEPS) -> Sweep:
     return Sweep(
         [result for file in files for result in file["results"]],
         {label: problem for file in files for label, problem in file["problems"].items()},
+        [from_plain(Timing, timing) for file in files for timing in file.get("timings", [])],
     )

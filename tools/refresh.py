@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbformat
 
+import reproductions
 from compile_cookbook import UsageError, recipes
 from compile_cookbook.execute import execute
 from compile_cookbook.files import write_atomic
@@ -37,6 +38,9 @@ def refresh(recipe: recipes.Recipe) -> bool:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] == ["troubleshooting"]:
+        reproductions.refresh()
+        sys.exit()
     try:
         chosen = [recipes.find(name) for name in sys.argv[1:] or recipes.all_recipes()]
     except UsageError as error:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from compile_cookbook import recipes
+import reproductions
+import speed_tables
+from markup import NO_GPU, link, table, text
 from published import SWEEPS, Sweep, load
 from stacks import STACKS
+from version_table import versions
 
 Found = dict[str, Any] | None
 
@@ -19,17 +22,6 @@ _CONFIGURATIONS = [
     ("inductor", False),
     ("inductor", True),
 ]
-_NO_GPU = "**Multi-GPU has not been run, and neither has a single GPU.**"
-
-
-def _text(value: object) -> str:
-    """An error message is text, whatever Markdown or HTML it holds."""
-    return re.sub(r"[&<>|`*_\[\]\\{}$]", lambda m: f"&#{ord(m[0])};", " ".join(str(value).split()))
-
-
-def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    names = list(header)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
 
 
 def _verdict(result: Found) -> str:
@@ -41,14 +33,9 @@ def _verdict(result: Found) -> str:
     return "pass, **wrong keys**" if result["checkpoint"].startswith("does not") else "pass"
 
 
-def _link(title: str, recipe: str) -> str:
-    path = recipes.find(recipe).path
-    return f"[{title}](notebooks/{path.parent.name}/{path.name})"
-
-
 def _ran_on(sweep: Sweep) -> str:
     def distinct(values: Iterable[str]) -> str:
-        return " and ".join(map(_text, dict.fromkeys(values)))
+        return " and ".join(map(text, dict.fromkeys(values)))
 
     hardware = distinct(result["hardware"] for result in sweep.results)
     torch = distinct(result["versions"]["torch"].partition("+")[0] for result in sweep.results)
@@ -69,7 +56,7 @@ def orders(directory: Path) -> str:
 
     rows = [
         (
-            _link(stack.title, stack.recipe),
+            link(stack.title, stack.recipe),
             f"`{stack.order}`<br>verdict: {verdicts(stack.recipe, stack.check)}",
             "<br>".join(
                 f"{label}: {verdicts(stack.recipe, name)}" for name, label in stack.others.items()
@@ -77,9 +64,9 @@ def orders(directory: Path) -> str:
         )
         for stack in STACKS
     ]
-    where = f"The GPU verdicts come from {_ran_on(gpu)}." if gpu.results else _NO_GPU
+    where = f"The GPU verdicts come from {_ran_on(gpu)}." if gpu.results else NO_GPU
     return (
-        f"{_table(('Stack, and its proof', 'The order to use', 'The other orders'), rows)}\n\n"
+        f"{table(('Stack, and its proof', 'The order to use', 'The other orders'), rows)}\n\n"
         f'"Wrong keys" means that it trains correctly, and its checkpoint does not load into the '
         f"plain model. Only the integration rows test that.\n"
         f"The CPU verdicts come from {_ran_on(load('recipes', directory=directory))}"
@@ -115,29 +102,29 @@ def _accuracy(sweep: Sweep) -> str:
         tally = Counter(kinds.get(r["verdict"] if r else "", "Not judged") for r in row)
         tally[columns[-1]] = sum(bool(r and _only_with_the_split(r, sweep)) for r in row)
         counts.append([name, *(str(tally[column]) for column in columns)])
-    by_model = [[_text(m), *(cell(row[i]) for row in grid)] for i, m in enumerate(models)]
+    by_model = [[text(m), *(cell(row[i]) for row in grid)] for i, m in enumerate(models)]
     causes = [
-        f"- {_text(r['model'])}, {name}: {_text(r['reason'])}"
+        f"- {text(r['model'])}, {name}: {text(r['reason'])}"
         for name, row in zip(names, grid, strict=True)
         for r in row
         if r and r["verdict"] != "pass"
     ]
-    causes += [f"- {_text(k)}: {_text(v)}" for k, v in sweep.problems.items() if "real_models" in k]
+    causes += [f"- {text(k)}: {text(v)}" for k, v in sweep.problems.items() if "real_models" in k]
     sizes = dict.fromkeys(n for r in sweep.results for n in r["notes"] if n.startswith("On a CPU"))
     wider = [
-        f"{_text(r['model'])} ({name})"
+        f"{text(r['model'])} ({name})"
         for name, row in zip(names, grid, strict=True)
         for r in row
         if r and any("allowance is wider" in note for note in r["notes"])
     ]
     parts = [
         f"On {_ran_on(sweep)}.",
-        _table(["Backend, `optimize_ddp`", *columns], counts),
-        _table(["Model", *names], by_model),
+        table(["Backend, `optimize_ddp`", *columns], counts),
+        table(["Model", *names], by_model),
         "\n".join(causes),
         f"These passed with the wider allowance for a ReLU's kink: {', '.join(wider)}."
         * bool(wider),
-        "\n".join(f"- {_text(size)}" for size in sizes),
+        "\n".join(f"- {text(size)}" for size in sizes),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -147,21 +134,31 @@ def accuracy(directory: Path) -> str:
     gpu = Sweep([r for r in gpu.results if r["recipe"] == "real_models"], gpu.problems)
     return (
         f"## On CPUs\n\n{_accuracy(load('accuracy', directory=directory))}\n\n"
-        f"## On GPUs\n\n{_accuracy(gpu) if gpu.results else _NO_GPU}"
+        f"## On GPUs\n\n{_accuracy(gpu) if gpu.results else NO_GPU}"
     )
 
 
 _TABLES: dict[str, Callable[[Path], str]] = {
     "orders": orders,
     "accuracy": accuracy,
+    "versions": versions,
+    "targets": speed_tables.targets,
+    "tuning": speed_tables.tuning,
+    "fsdp2": speed_tables.fsdp2,
+    "depth": speed_tables.depth,
+    "gpu_speed": speed_tables.gpu_speed,
 }
 
 
 def fill(markdown: str, directory: Path = SWEEPS) -> str:
     """Put each table between its marker and `<!-- end -->`, in place of what stood there."""
+
+    def content(name: str) -> str:
+        return _TABLES[name](directory) if name in _TABLES else reproductions.shown(name)
+
     return re.sub(
         r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)",
-        lambda match: f"{match[1]}\n{_TABLES[match[2]](directory)}\n\n{match[3]}",
+        lambda match: f"{match[1]}\n{content(match[2])}\n\n{match[3]}",
         markdown,
         flags=re.DOTALL,
     )

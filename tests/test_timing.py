@@ -1,0 +1,140 @@
+"""Timing machinery. Nothing here asserts that one variant is faster than another."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import published
+import speed_tables
+from compile_cookbook import CheckFailed, Cookbook, UsageError
+from compile_cookbook.sweep.folder import Finished, Folder
+from compile_cookbook.timing import trace
+from compile_cookbook.timing.link import Link
+from compile_cookbook.timing.result import OnLink, Span, Timing, Variant
+from training import tiny, train
+
+ROOT = Path(__file__).parents[1]
+
+
+def no_wrapper(model, job):
+    return torch.compile(model, backend=job.backend)
+
+
+def queueing():
+    tc = shutil.which("tc", path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    return tc and subprocess.run([tc, "qdisc", "show", "dev", "lo"], capture_output=True).stdout
+
+
+@pytest.fixture(scope="module")
+def book(tmp_path_factory):
+    settings = {"device": "cpu", "variant_backend": "eager", "model": tiny(), "steps": 2}
+    results = tmp_path_factory.mktemp("results")
+    book = Cookbook("tests", **settings, rounds=2, link_mbit=100, results_dir=results)
+    check = partial(book.check, recommended=False)
+    check("<eager>", partial(train, prepare=lambda model, job: DDP(model)))
+    check("wrong", partial(train, prepare=no_wrapper))
+    check("alone", partial(train, prepare=no_wrapper), world_size=1)
+    return book
+
+
+@pytest.mark.slow
+def test_only_what_passed_is_timed_traced_and_stored(book):
+    before = queueing()
+    timing = book.time("case", ["<eager>", "wrong"], bound="alone")
+    assert queueing() == before
+    assert [variant.name for variant in timing.variants] == ["<eager>", "alone"]
+    assert timing.left_out["wrong"].startswith("mismatch")
+    assert timing.links == (["unshaped"] if timing.notes else ["100 Mbit", "unshaped"])
+    eager, alone = timing.variants
+    assert (eager.cold_seconds, alone.cold_seconds > 0, alone.peak_bytes > 0) == (None, True, True)
+    for link in timing.links:
+        assert len(timing.speed("alone", link)) == 2
+        lanes = [{span.lane for span in variant.on(link).trace} for variant in timing.variants]
+        compute = {"forward", "backward", "optimizer"}
+        assert lanes == [compute | {"collective"}, compute]
+    (path,) = book.settings.results_dir.glob("timings/*.json")
+    assert Timing.load(path) == timing
+    html = timing._repr_html_()
+    assert "<eager>" not in html and html.count("<svg") == 2 * len(timing.links)
+
+
+@pytest.mark.slow
+def test_a_comparison_that_would_mislead_is_refused(book):
+    with pytest.raises(UsageError, match="Unknown check 'nothing'"):
+        book.time("case", ["<eager>", "nothing"])
+    with pytest.raises(UsageError, match="alone has world_size=1"):
+        book.time("case", ["<eager>", "alone"])
+    with pytest.raises(CheckFailed, match="baseline did not pass"):
+        book.time("case", ["wrong", "<eager>"])
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_while_timed_is_named(book):
+    def tires(model, job, step):
+        if step > 2 and job.rank == 1:
+            raise KeyError("after the check's steps")
+
+    book.check("tires", partial(train, after_step=tires), recommended=False)
+    with pytest.raises(CheckFailed, match="tires, rank 1: KeyError"):
+        book.time("case", ["tires"], cold=False)
+
+
+def test_a_link_outside_a_namespace_of_our_own_is_not_shaped(monkeypatch):
+    monkeypatch.setattr("sys.platform", "darwin")
+    before, link = queueing(), Link(1000)
+    assert link.names == ["unshaped"] and link.obstacle and queueing() == before
+
+
+def event(category, name, start, end, correlation=None):
+    times = {"ts": 1000 * start, "dur": 1000 * (end - start)}
+    return {"ph": "X", "cat": category, "name": name, **times, "args": {"correlation": correlation}}
+
+
+def test_a_gpu_kernel_belongs_to_the_phase_that_launched_it():
+    host = [
+        event("user_annotation", trace.STEP, 0, 100),
+        event("cpu_op", "autograd::engine::evaluate_function: MmBackward0", 10, 20),
+        *(event("cuda_runtime", "launch", at, at + 1, at) for at in (5, 12, 15, 25)),
+    ]
+    kernels = [
+        ("mm", 6, 30, 5),
+        ("mm", 30, 70, 12),
+        ("ncclDevKernel", 60, 80, 15),
+        ("add", 80, 90, 25),
+    ]
+    spans = trace.spans(host + [event("kernel", *kernel) for kernel in kernels])
+    lanes = [
+        ("forward", 6, 30),
+        ("backward", 30, 70),
+        ("optimizer", 80, 90),
+        ("collective", 60, 80),
+    ]
+    assert spans == [Span(*lane) for lane in lanes]
+    assert OnLink("any", trace=spans).hidden_share == 0.5
+
+
+def test_the_best_setting_is_chosen_on_rounds_that_are_not_reported():
+    stored = Timing.load(ROOT / "results/timings/tuning.small.json")
+    times = {"eager": [4, 4, 4, 4], "recipe a": [1, 9, 1, 9], "recipe b": [2, 2, 2, 2]}
+    variants = [Variant(n, "pass", 1, links=[OnLink("1 Gbit", s)]) for n, s in times.items()]
+    assert speed_tables.best(replace(stored, variants=variants), "recipe") == "recipe a"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_sweeps_timings_reach_the_gpu_table_only_from_a_gpu(device, tmp_path):
+    (cell := tmp_path / "cell").mkdir()
+    shutil.copy(ROOT / "tests/data/schema1.json", cell)
+    replace(Timing.load(ROOT / "results/timings/tuning.small.json"), device=device).save(cell)
+    finished = Finished("overlap", "overlap", {}, 0, directory="cell", files=["schema1.json"])
+    Folder(tmp_path).store_listing([finished])
+    published.store("gpu", tmp_path, tmp_path / "sweeps")
+    assert ("| small | 2 | 24 |" in speed_tables.gpu_speed(tmp_path / "sweeps")) == (
+        device == "cuda"
+    )

@@ -1,0 +1,23 @@
+"""The Markdown that generated tables share."""
+
+import re
+from collections.abc import Iterable
+
+from compile_cookbook import recipes
+
+NO_GPU = "**Multi-GPU has not been run, and neither has a single GPU.**"
+
+
+def text(value: object) -> str:
+    """An error message is text, whatever Markdown or HTML it holds."""
+    return re.sub(r"[&<>|`*_\[\]\\{}$]", lambda m: f"&#{ord(m[0])};", " ".join(str(value).split()))
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    names = list(header)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
+
+
+def link(title: str, recipe: str) -> str:
+    path = recipes.find(recipe).path
+    return f"[{title}](notebooks/{path.parent.name}/{path.name})"

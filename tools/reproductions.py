@@ -1,0 +1,57 @@
+"""The scripts on the troubleshooting page. Each shows a fault, and with `--fix` its cure."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import chdir
+from pathlib import Path
+
+from compile_cookbook import Result
+from compile_cookbook.files import write_atomic
+from markup import text
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = ROOT / "docs" / "reproductions"
+RESULTS = ROOT / "results" / "reproductions.json"
+_HANGS = {"barrier_on_one_rank": 20}  # Seconds.
+_KEPT = ("verdict", "reason", "troubleshooting", "versions")
+
+
+def names() -> list[str]:
+    return sorted(path.stem for path in SCRIPTS.glob("*.py"))
+
+
+def source(name: str) -> str:
+    return (SCRIPTS / f"{name}.py").read_text(encoding="utf-8")
+
+
+def digest(name: str) -> str:
+    return hashlib.sha256(source(name).encode()).hexdigest()[:16]
+
+
+def run(name: str, check: Callable[..., Result]) -> tuple[Result, Result]:
+    with chdir(SCRIPTS):
+        return check(f"{name}.py", timeout=_HANGS.get(name, 300)), check(f"{name}.py", ["--fix"])
+
+
+def shown(name: str) -> str:
+    stored = json.loads(RESULTS.read_bytes())[name]
+    broken, fixed = stored["broken"], stored["fixed"]
+    return (
+        f"```python\n{source(name)}```\n\n"
+        f"- [`{name}.py`](reproductions/{name}.py): **{text(broken['verdict'])}**. "
+        f"{text(broken['reason'])}\n"
+        f"- With `--fix`: **{text(fixed['verdict'])}**, on two CPU ranks and torch "
+        f"{text(fixed['versions']['torch'].partition('+')[0])}."
+    )
+
+
+def refresh() -> None:
+    from compile_cookbook import check_script
+
+    stored = {}
+    for name in names():
+        broken, fixed = ({key: getattr(r, key) for key in _KEPT} for r in run(name, check_script))
+        stored[name] = {"source": digest(name), "broken": broken, "fixed": fixed}
+        print(f"{name}: {broken['verdict']}, and with the fix: {fixed['verdict']}")
+    write_atomic(RESULTS, f"{json.dumps(stored, indent=1)}\n".encode())
