@@ -120,6 +120,19 @@ def test_a_gpu_kernel_belongs_to_the_phase_that_launched_it():
     assert OnLink("any", trace=spans).hidden_share == 0.5
 
 
+def test_waiting_inside_a_compiled_backward_pass_is_not_overlap():
+    host = [
+        event("user_annotation", trace.STEP, 0, 100),
+        event("cpu_op", "Torch-Compiled Region: 0/0", 0, 90),
+        event("cpu_op", "Torch-Compiled Region: !0/7/0", 20, 90),
+        event("user_annotation", "gloo:all_reduce", 40, 80),
+        event("cpu_op", "_c10d_functional::wait_tensor", 50, 80),
+    ]
+    lanes = [("forward", 0, 20), ("backward", 20, 50), ("backward", 80, 90), ("collective", 40, 80)]
+    assert trace.spans(host) == [Span(*lane) for lane in lanes]
+    assert OnLink("any", trace=trace.spans(host)).hidden_share == 0.25
+
+
 def test_the_best_setting_is_chosen_on_rounds_that_are_not_reported():
     stored = Timing.load(ROOT / "results/timings/tuning.small.json")
     times = {"eager": [4, 4, 4, 4], "recipe a": [1, 9, 1, 9], "recipe b": [2, 2, 2, 2]}

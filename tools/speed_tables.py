@@ -55,11 +55,12 @@ def targets(directory: Path) -> str:
     return table(["Model, and all-reduce over compute", "Best settings", *goals], rows)
 
 
-def _on_each_link(timing: Timing) -> str:
+def _on_each_link(timing: Timing, overlapped: bool = True) -> str:
     first, *others = (report.speeds(timing, link) for link in timing.links)
     rows = [[*row, *(other[i][1] for other in others)] for i, row in enumerate(first)]
     rows[0][1] += f", {timing.links[0]}"
     rows[0][4:] = [f"The same, {link}" for link in timing.links[1:]]
+    rows = rows if overlapped else [[*row[:3], *row[4:]] for row in rows]
     remarks = [f"{name} is not timed: {why}" for name, why in timing.left_out.items()]
     lines = [f"{report.setup(timing)}.", *remarks, *timing.notes]
     return f"{text(' '.join(lines))}\n\n{_rows(rows)}"
@@ -70,8 +71,9 @@ def tuning(directory: Path) -> str:
 
 
 def fsdp2(directory: Path) -> str:
-    found = _stored(directory, "regions.fsdp2.json")
-    return "\n\n".join(f"{_on_each_link(t)}\n\n{_rows(report.costs(t))}" for t in found)
+    (timing,) = _stored(directory, "regions.fsdp2.json")
+    # On a CPU, FSDP waits inside its hooks, where a trace cannot tell waiting from compute.
+    return f"{_on_each_link(timing, overlapped=False)}\n\n{_rows(report.costs(timing))}"
 
 
 def depth(directory: Path) -> str:

@@ -34,12 +34,13 @@ class OnLink:
 
     @property
     def hidden_share(self) -> float | None:
-        """How much of the time spent in collectives fell before the backward pass had ended."""
+        """How much of the time spent in collectives ran beside the backward pass."""
         collectives = [span for span in self.trace if span.lane == "collective"]
-        ends = [span.end for span in self.trace if span.lane == "backward"]
-        if not (ends and (total := sum(span.end - span.start for span in collectives))):
+        backward = [span for span in self.trace if span.lane == "backward"]
+        if not (backward and (total := sum(span.end - span.start for span in collectives))):
             return None
-        return sum(max(0.0, min(span.end, max(ends)) - span.start) for span in collectives) / total
+        shared = (min(a.end, b.end) - max(a.start, b.start) for a in collectives for b in backward)
+        return sum(length for length in shared if length > 0) / total
 
 
 @dataclass

@@ -7,7 +7,9 @@ from typing import Any, get_args
 from .result import Lane, Span
 
 STEP = "compile_cookbook.step"  # The caller's mark around the step.
-_BACKWARD = ("autograd::engine::evaluate_function", "compiled_autograd")
+# Dynamo starts the id of a compiled-autograd frame with "!".
+_BACKWARD = ("autograd::engine::evaluate_function", "Torch-Compiled Region: !")
+_WAIT = "_c10d_functional::wait_tensor"  # Blocks a CPU rank inside a compiled graph.
 _OPTIMIZER = "Optimizer.step#"
 _GAP = 0.002  # Compute spans closer than this share of the step are drawn as one.
 
@@ -20,6 +22,15 @@ def _extent(events: list[Event], prefix: str | tuple[str, ...]) -> tuple[float, 
     return min(starts, default=math.inf), max(ends, default=math.inf)
 
 
+def _between_waits(host: list[Event], start: float, end: float) -> Iterator[tuple[float, float]]:
+    waits = (event for event in host if event["name"] == _WAIT and start <= event["ts"] < end)
+    for wait in sorted(waits, key=lambda event: event["ts"]):
+        if wait["ts"] > start:
+            yield start, wait["ts"]
+        start = max(start, wait["ts"] + wait["dur"])
+    yield start, end
+
+
 def _work(events: list[Event]) -> Iterator[tuple[Lane, float, float]]:
     host = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation")]
     step, backward, optimizer = (_extent(host, name) for name in (STEP, _BACKWARD, _OPTIMIZER))
@@ -28,7 +39,7 @@ def _work(events: list[Event]) -> Iterator[tuple[Lane, float, float]]:
             yield "collective", event["ts"], event["ts"] + event["dur"]
     if not (kernels := [event for event in events if event.get("cat") == "kernel"]):
         yield "forward", step[0], min(backward[0], step[1])
-        yield "backward", *backward
+        yield from (("backward", *part) for part in _between_waits(host, *backward))
         yield "optimizer", *optimizer
         return
     # A GPU runs behind its host, so a kernel belongs to the phase in which it was launched.
