@@ -102,6 +102,10 @@ CORRECT = {
     "averaged_copy": {
         "wrap": "model = DDP(fast(net))\nboth = nn.ModuleList([model, Net().requires_grad_(False)])"
     },
+    "file_rendezvous": {
+        "start": "dist.init_process_group('gloo', f'file://{__file__}.store', "
+        "rank=int(os.environ['RANK']), world_size=2)"
+    },
     "ends_early": {"steps": "2"},
     "dropout_after_a_convolution": {
         "backend": "inductor",
@@ -199,6 +203,10 @@ def test_compiled_code_must_train(kind, tmp_path):
 INCONCLUSIVE = {
     "cannot_be_seeded": ({"data": "x = x + random.SystemRandom().random()"}, "disagree with each"),
     "seeded_by_the_clock": ({"seed": "torch.manual_seed(time.time_ns())"}, "same weights"),
+    "refuses_its_own_output": (
+        {"seed": "torch.manual_seed(0)\nos.mkdir(f'{__file__}.out{rank}')"},
+        "The second raised FileExistsError",
+    ),
     "no_step": ({"steps": "0"}, "No optimizer step"),
     "no_process_group": ({"start": "", "wrap": "model = fast(net)"}, "no process group"),
     "not_finite_in_both": ({"forward": "x = x * float('nan')"}, "not finite"),

@@ -23,6 +23,7 @@ class Findings:
     obstacle: str | None = None
     notes: list[str] = field(default_factory=list)
     same_forward: bool = False  # At the first finding.
+    runs_only_once: bool = False  # A second run fails, with compile or without.
 
     def decision(self, timeout: float) -> Decision:
         control = self.control.evidence(self.control_replicas)
@@ -31,6 +32,13 @@ class Findings:
             if failure.summary.startswith("ObserverError"):
                 why = tell(failure).removeprefix("raised ObserverError: ")
                 return Decision("inconclusive", f"The script's steps could not be recorded: {why}.")
+        if self.runs_only_once:
+            why = "hung" if subject.timed_out else tell(subject.failures[0])
+            reason = (
+                f"The script's first run went well, and later ones failed with compile and "
+                f"without, as when it refuses what an earlier run wrote. The second {why}."
+            )
+            return Decision("inconclusive", reason)
         hung = control.timed_out  # Then the compiled run was not started.
         steps = [self.steps] * len(control.ranks)
         evidence = Evidence(steps, timeout, control if hung else subject, control, True)
@@ -48,6 +56,9 @@ def inquire(runs: Runs, settings: Settings, *, dropout: bool = True) -> Findings
         return found
     found.subject = runs.launch("as written", compiled=True, follow=found.control, dropout=dropout)
     if found.subject.outcome.failures:
+        if not found.control.outcome.failures:
+            again = runs.launch("without compile again", dropout=dropout)
+            found.runs_only_once = bool(again.outcome.failures)
         return found
     if not _align(found):
         return found

@@ -14,7 +14,7 @@ from ..launch.task import INTERPRETER_PATH
 from ..launch.worker import own_rank
 from ..observe.store import Run
 from ..seeding import seed_all
-from . import rounding
+from . import file_stores, rounding
 from .graphs import TrainingGraphs
 from .models import Models
 from .request import ScriptRequest
@@ -68,6 +68,7 @@ def run_on_rank(request: ScriptRequest, way: Way) -> None:
     if not way.dropout:
         names = ("dropout", "dropout1d", "dropout2d", "dropout3d")
         vars(F).update(dict.fromkeys(names, _no_dropout))
+    file_stores.note(way.run)
     models = Models()
     graphs = TrainingGraphs(models, way.run)
     StepWatcher(rank, request.settings.steps, way.run, way.follow, models, graphs).install()

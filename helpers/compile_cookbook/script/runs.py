@@ -13,6 +13,7 @@ from ..launch.client import Launcher
 from ..launch.protocol import Outcome
 from ..observe.store import Run
 from ..result import Comparison, Failure, RankFacts
+from . import file_stores
 from .main import Way, run_on_rank
 from .record import ScriptStep
 from .request import ScriptRequest
@@ -73,14 +74,17 @@ class Runs:
         self.count += 1
         settings, run = self._request.settings, Run(self._launcher.scratch, f"run{self.count}")
         way = Way(run, compiled, follow.run if follow else None, jostle, dropout)
-        outcome = self._launcher.run(
-            partial(run_on_rank, self._request, way),
-            settings.world_size,
-            timeout=settings.timeout,
-            threads=self._threads,
-            on_status=lambda status: self._on_status(f"{label}: {status}"),
-            fixed_hashes="PYTHONHASHSEED" not in os.environ,
-        )
+        try:
+            outcome = self._launcher.run(
+                partial(run_on_rank, self._request, way),
+                settings.world_size,
+                timeout=settings.timeout,
+                threads=self._threads,
+                on_status=lambda status: self._on_status(f"{label}: {status}"),
+                fixed_hashes="PYTHONHASHSEED" not in os.environ,
+            )
+        finally:
+            file_stores.remove(run)
         outcome.failures = [_as_the_scripts(f, outcome.logs[f.rank]) for f in outcome.failures]
         name = f"{run.name}-{label.replace(' ', '-')}"
         self.logs |= {f"{name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
