@@ -1,5 +1,6 @@
 # The core orders and their traps. scripts/versions runs this under each torch release.
 recipes: [ddp, fsdp2, fsdp1, tensor_parallel, ddp_tp, fsdp_tp]
+keep_going: true
 parameters:
   backend: aot_eager
   device: cpu

@@ -97,6 +97,18 @@ def test_a_cell_past_its_limit_or_this_machine_does_not_stop_the_rest(place, mar
     assert_nothing_left(marked_env)
 
 
+@pytest.mark.slow
+def test_keep_going_runs_the_rest_of_a_page_whose_recipe_failed(place, marked_env):
+    parameters = "model: 'wrong:workload', backend: eager, variant_backend: eager, steps: 1"
+    grid = f"recipes: ddp\nkeep_going: true\nparameters: {{{parameters}}}"
+    (place / "grid.yaml").write_text(grid)
+    status, output = sweep(place, marked_env)
+    (cell,) = Folder(place / "out").listing()
+    recipe, *others = cell.results(place / "out")
+    assert (status, cell.problem, recipe.recommended) == (1, "", True), output
+    assert recipe.verdict != "pass" and others
+
+
 def test_a_mistake_runs_nothing(place, marked_env):
     (place / "grid.yaml").write_text("recipes: [ddp, nope]")
     status, output = sweep(place, marked_env)

@@ -71,6 +71,7 @@ def test_exclusions_and_several_documents(tmp_path):
         (PLAIN + "  backend: nccl", "dist_backend"),
         (PLAIN + "  model: brt", "Did you mean bert?"),
         (PLAIN + "time_limit: soon", "time_limit must be seconds"),
+        (PLAIN + "keep_going: maybe", "keep_going must be true or false"),
         (PLAIN + "exclude: [{world_size: 3}]", "which the grid lacks"),
         (PLAIN + "exclude: [{world_size: [1, 2]}]", "no cell left"),
         ("recipes: fsdp_tp\nparameters: {world_size: 3}", "World sizes that fit"),

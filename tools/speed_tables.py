@@ -59,7 +59,7 @@ def _on_each_link(timing: Timing, overlapped: bool = True) -> str:
     first, *others = (report.speeds(timing, link) for link in timing.links)
     rows = [[*row, *(other[i][1] for other in others)] for i, row in enumerate(first)]
     rows[0][1] += f", {timing.links[0]}"
-    rows[0][4:] = [f"The same, {link}" for link in timing.links[1:]]
+    rows[0][4:] = [f"Speed, {link}" for link in timing.links[1:]]
     rows = rows if overlapped else [[*row[:3], *row[4:]] for row in rows]
     remarks = [f"{name} is not timed: {why}" for name, why in timing.left_out.items()]
     lines = [f"{report.setup(timing)}.", *remarks, *timing.notes]
@@ -79,7 +79,8 @@ def fsdp2(directory: Path) -> str:
 def depth(directory: Path) -> str:
     found = sorted(_stored(directory, "regions.depth*.json"), key=lambda t: len(t.name))
     rows = [[t.name.removeprefix("depth"), *row[:4]] for t in found for row in report.costs(t)[1:]]
-    return _rows([["Blocks", *report.costs(found[0])[0][:4]], *rows])
+    heading = ["Blocks", *report.costs(found[0])[0][:4]]
+    return f"One run each, on {text(found[0].hardware)}.\n\n{_rows([heading, *rows])}"
 
 
 def gpu_speed(directory: Path) -> str:

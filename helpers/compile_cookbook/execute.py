@@ -1,5 +1,6 @@
 """Executing one notebook through papermill, on this interpreter."""
 
+import json
 import logging
 import secrets
 import signal
@@ -51,13 +52,25 @@ def _stop_kernel(owner: str) -> None:
     scratch.remove_all(owner)  # The agent may not have got that far, or may not have started.
 
 
+def _first_error(output: Path) -> papermill.PapermillExecutionError | None:
+    """papermill reports the last, which may only follow from an earlier one."""
+    for index, cell in enumerate(json.loads(output.read_bytes())["cells"]):
+        for found in (o for o in cell.get("outputs", []) if o["output_type"] == "error"):
+            where = index, cell["execution_count"], "".join(cell["source"])
+            what = found["ename"], found["evalue"], found["traceback"]
+            return papermill.PapermillExecutionError(*where, *what)
+    return None
+
+
 def execute(
     notebook: Path,
     output: Path,
     parameters: Mapping[str, object],
     on_progress: Callable[[str], None],
+    *,
+    keep_going: bool = False,
 ) -> Exception | None:
-    """Run `notebook` and save it as `output`, even if a cell fails. Returns what stopped it."""
+    """Run `notebook` and save it as `output`, even if a cell fails. Returns the first error."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
     stopped_by: list[Exception] = []
     owner = secrets.token_hex(4)
@@ -75,6 +88,7 @@ def execute(
                     kernel_name="python3",
                     progress_bar=False,
                     start_timeout=180,
+                    allow_errors=keep_going,
                     kernel_manager_class=_kernel_manager(Path(directory), owner),
                 )
             except Exception as error:
@@ -95,4 +109,6 @@ def execute(
             _stop_kernel(owner)
             done.wait(10)  # papermill saves what has run so far.
             raise
+    if keep_going and stopped_by and isinstance(stopped_by[0], papermill.PapermillExecutionError):
+        return _first_error(output) or stopped_by[0]
     return stopped_by[0] if stopped_by else None

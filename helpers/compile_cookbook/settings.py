@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from .errors import UsageError, unknown
 
-_SWITCH = {
+SWITCH = {
     **dict.fromkeys(("true", "1", "on", "yes"), True),
     **dict.fromkeys(("false", "0", "off", "no"), False),
 }
@@ -106,8 +106,8 @@ def _mode(name: str, value: object) -> str:
 
 
 def _optimize_ddp(name: str, value: object) -> bool | str:
-    if (text := str(value).strip().lower()) in _SWITCH:
-        return _SWITCH[text]
+    if (text := str(value).strip().lower()) in SWITCH:
+        return SWITCH[text]
     from .torch_private import optimize_ddp_modes
 
     return _choice("true", "false", *optimize_ddp_modes())(name, value)

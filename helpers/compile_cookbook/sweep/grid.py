@@ -13,12 +13,12 @@ from .. import recipes
 from ..errors import UsageError, unknown
 from ..mesh import require_fit
 from ..recipes import Recipe
-from ..settings import Settings
+from ..settings import SWITCH, Settings
 from . import document
 from .document import items, mapping, mistake, text
 
 MOST_CELLS = 10_000
-_KEYS = ("recipes", "parameters", "exclude", "time_limit")
+_KEYS = ("recipes", "parameters", "exclude", "time_limit", "keep_going")
 _TIME_LIMIT = 3600.0
 
 
@@ -28,6 +28,7 @@ class Cell:
     parameters: dict[str, object]
     settings: Settings
     time_limit: float
+    keep_going: bool = False
 
     @property
     def label(self) -> str:
@@ -112,15 +113,22 @@ class _Grid:
         except UsageError as error:
             raise mistake(node, str(error).replace("timeout", "time_limit", 1)) from None
 
+    def _keep_going(self) -> bool:
+        if (node := self._parts.get("keep_going")) is None:
+            return False
+        if (given := text(node, "keep_going").lower()) not in SWITCH:
+            raise mistake(node, f"keep_going must be true or false, not {given!r}.")
+        return SWITCH[given]
+
     def cells(self) -> Iterator[Cell]:
-        chosen, limit = self._recipes(), self._time_limit()
+        chosen, limit, keep_going = self._recipes(), self._time_limit(), self._keep_going()
         axes = {name: _values(name, node) for name, (_, node) in self._axes.items()}
         rules = self._exclusions({"recipe": [recipe.name for recipe in chosen], **axes})
         for recipe, values in itertools.product(chosen, itertools.product(*axes.values())):
             parameters = dict(zip(axes, values, strict=True))
             place = {"recipe": recipe.name, **parameters}
             if not any(all(place[n] in among for n, among in rule.items()) for rule in rules):
-                yield Cell(recipe, parameters, recipe.settings(parameters), limit)
+                yield Cell(recipe, parameters, recipe.settings(parameters), limit, keep_going)
 
 
 def _require_fit(cells: list[Cell]) -> None:

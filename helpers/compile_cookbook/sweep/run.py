@@ -35,8 +35,9 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
             raise _OutOfTime(line)
 
     parameters = {**cell.parameters, "results_dir": str(directory)}
+    notebook, output = cell.recipe.path, directory / cell.recipe.path.name
     try:
-        error = execute(cell.recipe.path, directory / cell.recipe.path.name, parameters, watch)
+        error = execute(notebook, output, parameters, watch, keep_going=cell.keep_going)
     except _OutOfTime as reached:
         error, late = reached, True
     paths = sorted(directory.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
