@@ -72,6 +72,19 @@ RARE_OPTIMIZER = {
         net.zero_grad()
     """,
 }
+IN_BACKWARD = {
+    "wrap": "model = fast(net)",
+    "optimizer": """
+        optimizers = {p: torch.optim.Adam([p]) for p in net.parameters()}
+        def update(p):
+            dist.all_reduce(p.grad)
+            optimizers[p].step()
+            p.grad = None
+        for p in optimizers:
+            p.register_post_accumulate_grad_hook(update)
+    """,
+    "loop": "loss_of(model).backward()",
+}
 
 CORRECT = {
     "unseeded": {"seed": "", "data": "x = x * np.random.default_rng().random() * np.random.rand()"},
@@ -207,6 +220,7 @@ INCONCLUSIVE = {
         {"seed": "torch.manual_seed(0)\nos.mkdir(f'{__file__}.out{rank}')"},
         "The second raised FileExistsError",
     ),
+    "steps_in_the_backward_pass": (IN_BACKWARD, "stepped different parameters"),
     "no_step": ({"steps": "0"}, "No optimizer step"),
     "no_process_group": ({"start": "", "wrap": "model = fast(net)"}, "no process group"),
     "not_finite_in_both": ({"forward": "x = x * float('nan')"}, "not finite"),

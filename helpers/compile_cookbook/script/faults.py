@@ -108,6 +108,11 @@ BACKWARD_AUTOCAST = Fault(
     "a-float32-region-gets-bf16-gradients-under-compile",
     'Set torch._functorch.config.backward_pass_autocast = "off" before compiling.',
 )
+SHARED_SPARSE_GRADIENT = Fault(
+    "a-sparse-embedding-shrinks-other-gradients-without-compile",
+    "Here it is the run without compile that is wrong: DDP divides a sparse gradient in place, and "
+    "other layers share its memory. Multiply the embedding's output by 1.",
+)
 ZERO_FOR_NONE = Fault(
     "an-unused-head-decays-under-compile",
     "An output that the loss ignores gives its weights zeros where eager gives None. Do not return "
@@ -177,6 +182,8 @@ def _mismatch(culprit: Comparison, found: Findings) -> Fault | None:
         zeroed = have.gradients.get(culprit.name) and not want.gradients.get(culprit.name)
         return ZERO_FOR_NONE if zeroed else None
     if culprit.kind == "gradient" and found.same_forward:
+        if want.has_sparse_embedding and round(culprit.scale or 0, 2) == len(found.control.ranks):
+            return SHARED_SPARSE_GRADIENT
         if have.drew_random and have.memory_budget < 1:
             return REDRAWN_MASK
         if have.low_precision and have.leaves_autocast:

@@ -107,6 +107,13 @@ def _align(found: Findings) -> bool:
     """Count the steps that both runs took on the same batches. False if there is none."""
     subject, control = found.subject.steps, found.control.steps
     for have, want in zip(subject, control, strict=False):
+        if [s.weights.keys() for s in have] != [s.weights.keys() for s in want]:
+            found.obstacle = (
+                f"At optimizer step {found.steps + 1} the runs stepped different parameters, as "
+                f"when optimizers step from hooks in the backward pass, which compile reorders."
+            )
+            found.steps = 0
+            return False
         if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
             break
         found.steps += 1

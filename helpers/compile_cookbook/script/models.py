@@ -1,6 +1,7 @@
 """Finding a script's models among the live objects, and what their parameters are called."""
 
 import gc
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -71,6 +72,13 @@ def _layouts(root: nn.Module) -> dict[int, Layout]:
             cut = tuple(index for placement, index in places if not placement.is_replicate())
             found[id(parameter)] = Layout(cut, "DTensor")
     return found
+
+
+def same_but_for_prefixes(these: Collection[str], those: Collection[str]) -> bool:
+    """Whether two runs name the same parameters, though one may see them through a wrapper."""
+    bare = ([name.partition(" in model ")[0] for name in names] for names in (these, those))
+    pairs = zip(*bare, strict=False)
+    return len(these) == len(those) and all(a.endswith(b) or b.endswith(a) for a, b in pairs)
 
 
 class Models:

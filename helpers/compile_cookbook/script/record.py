@@ -29,6 +29,7 @@ class ScriptStep(Step):
     # Hints for `faults`.
     leaves_autocast: bool
     memory_budget: float
+    has_sparse_embedding: bool
     sync_was_off: bool  # In DDP's last forward pass.
 
 

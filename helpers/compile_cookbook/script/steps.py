@@ -26,7 +26,7 @@ from ..observe.store import Run, Stored
 from ..result import RankFacts
 from ..seeding import set_torch_random_state, torch_random_state
 from .graphs import TrainingGraphs
-from .models import Layout, Models, live, local, parameters_of
+from .models import Layout, Models, live, local, parameters_of, same_but_for_prefixes
 from .record import ScriptStep
 
 # One optimizer may run this many times as often as was asked, while a rarer one is waited for.
@@ -122,7 +122,7 @@ class StepWatcher:
         leader = self._follow and self._follow.step(self._rank, len(self._losses) + 1)
         assert leader is None or isinstance(leader, ScriptStep)
         names = leader.weights.keys() if leader else parameters.keys()
-        if names != parameters.keys() and len(names) == len(parameters):  # A wrapper's prefix.
+        if names != parameters.keys() and same_but_for_prefixes(names, parameters):
             parameters = dict(zip(names, parameters.values(), strict=True))
         before = {n: self._latest.get(n) or self._store(p) for n, p in parameters.items()}
         self._open = _Open(parameters, leader, before)
@@ -218,6 +218,7 @@ class StepWatcher:
             collectives=torch_private.collectives_so_far(),
             leaves_autocast=any(graph.leaves_autocast for graph in seen),
             memory_budget=torch_private.activation_memory_budget(),
+            has_sparse_embedding=any(table.sparse for table in models.modules(nn.Embedding)),
             sync_was_off=not all(ddp.require_forward_param_sync for ddp in models.modules(DDP)),
         )
         self._run.write(self._rank, number, record, self._facts())
