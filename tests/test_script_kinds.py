@@ -115,10 +115,6 @@ CORRECT = {
     "averaged_copy": {
         "wrap": "model = DDP(fast(net))\nboth = nn.ModuleList([model, Net().requires_grad_(False)])"
     },
-    "file_rendezvous": {
-        "start": "dist.init_process_group('gloo', f'file://{__file__}.store', "
-        "rank=int(os.environ['RANK']), world_size=2)"
-    },
     "ends_early": {"steps": "2"},
     "dropout_after_a_convolution": {
         "backend": "inductor",
@@ -135,6 +131,13 @@ def test_a_correct_script_passes(kind, tmp_path):
     assert [facts.breaks for facts in result.ranks] == [[], []] or kind == "compiled_optimizer"
     assert [facts.compiled_share for facts in result.ranks] == [1, 1]
     assert (result.held_share < 0.9) == (kind in ("fsdp1", "tensor_parallel"))
+
+
+def test_a_rendezvous_file_is_not_left_for_the_next_run(tmp_path):
+    place = f"'file://{tmp_path}/store', rank=int(os.environ['RANK']), world_size=2"
+    result = check(write(tmp_path, start=f"dist.init_process_group('gloo', {place})"))
+    assert result.verdict == "pass", repr(result)
+    assert not (tmp_path / "store").exists()
 
 
 def test_under_hsdp_shards_differ_and_replicas_are_compared(tmp_path):
