@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compile_cookbook import Job
-from compile_cookbook.files import write_atomic
-from compile_cookbook.machine import Machine, versions
-from compile_cookbook.settings import Settings
-from compile_cookbook.timing.result import Timing
+from compile_cookbook.core.files import write_atomic
+from compile_cookbook.core.settings import Settings
+from compile_cookbook.launch.machine import Machine, versions
+from compile_cookbook.report.result import Timing
 
 RESULTS = Path(__file__).parents[1] / "results"
 

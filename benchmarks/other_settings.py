@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from common import publish
-from compile_cookbook import Result, recipes
+from compile_cookbook import Result
+from compile_cookbook.commands import recipes
 
 WORLD_SIZES = {
     "fsdp2": 4,

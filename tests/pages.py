@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 
 from compile_cookbook import CheckFailed, Result
-from compile_cookbook.recipes import find
+from compile_cookbook.commands.recipes import find
 
 
 def first_check(name, directory, changes=(), **parameters):

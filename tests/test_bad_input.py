@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from compile_cookbook import Cookbook, UsageError, Workload
-from compile_cookbook.machine import Machine
-from compile_cookbook.notebook import read_parameters
-from compile_cookbook.settings import Settings
+from compile_cookbook.core.settings import Settings
+from compile_cookbook.launch.machine import Machine
+from compile_cookbook.recipe.parameters import read_parameters
 from training import Net, check, points, tiny
 
 GIB = 2**30

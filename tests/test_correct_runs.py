@@ -1,8 +1,10 @@
 """Correct runs that are easy to accuse, and runs that prove too little to pass."""
 
+import random
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -74,7 +76,7 @@ class OnAKink(nn.Module):
 
 def test_rounding_across_a_relu_kink_is_not_a_mismatch():
     result = check(settings={"model": tiny(partial(Net, OnAKink)), "steps": 1})
-    assert result.verdict in ("pass", "inconclusive"), repr(result)
+    assert result.verdict == "pass", repr(result)
     assert "At step 1 the allowance is wider" in result.notes[0]
 
 
@@ -137,7 +139,7 @@ def test_a_control_that_runs_compiled_code_is_no_control():
         torch.compiler.set_stance("default")
         return compile_then_wrap(model, job)
 
-    result = check(prepare=stubborn)
+    result = check(prepare=stubborn, settings={"model": tiny(partial(Net, nn.Dropout))})
     assert result.verdict == "inconclusive"
     assert "no control" in result.reason
 
@@ -159,3 +161,24 @@ def test_parameters_without_effect_are_reported():
     notes = " ".join(book.check("x", train, recommended=False, precision="fp32").notes)
     assert "mode=reduce-overhead has no effect" in notes
     assert "precision=bf16 has no effect" in notes
+
+
+class Draws(nn.Module):
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.own = source, random.Random(0)
+
+    def forward(self, x):
+        if self.source == "numpy":
+            return x * torch.from_numpy(np.random.rand(32)).to(x.dtype)
+        return x * (1 + (random if self.source == "python" else self.own).random())
+
+
+@pytest.mark.parametrize(
+    ("source", "verdict"), [("python", "pass"), ("own", "pass"), ("numpy", "inconclusive")]
+)
+def test_a_model_that_draws_from_another_generator(source, verdict):
+    """Dynamo turns NumPy's draws into torch's, so those are other numbers."""
+    result = check(settings={"model": tiny(partial(Net, partial(Draws, source))), "steps": 2})
+    assert result.verdict == verdict, repr(result)
+    assert "draws random numbers" in result.notes[0]

@@ -12,14 +12,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from compile_cookbook import CheckFailed, Cookbook, Result, UsageError, frameworks
+from compile_cookbook import CheckFailed, Cookbook, Result, UsageError
+from compile_cookbook.core.results import LAUNCHER_RANK
+from compile_cookbook.core.settings import Settings
 from compile_cookbook.launch import nodes
 from compile_cookbook.launch.client import Launcher, stop_idle_agents
 from compile_cookbook.launch.mirror import Mirror
 from compile_cookbook.launch.processes import is_alive
 from compile_cookbook.launch.worker import own_rank
-from compile_cookbook.result import LAUNCHER_RANK
-from compile_cookbook.settings import Settings
+from compile_cookbook.recipe import frameworks
 from leftovers import MARK, assert_nothing_left
 from training import check, tiny, train
 

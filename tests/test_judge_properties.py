@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from compile_cookbook.core.results import Comparison, Failure, RankFacts
 from compile_cookbook.judge import measure
-from compile_cookbook.judge.measure import FULL_PRECISION, LOW_PRECISION, Gauge
-from compile_cookbook.judge.verdict import (
+from compile_cookbook.judge.decide import (
     Evidence,
     RunEvidence,
     decide,
@@ -18,7 +18,7 @@ from compile_cookbook.judge.verdict import (
     tell,
     worst_by_step,
 )
-from compile_cookbook.result import Comparison, Failure, RankFacts
+from compile_cookbook.judge.measure import FULL_PRECISION, LOW_PRECISION, Gauge
 
 
 @st.composite

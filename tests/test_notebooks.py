@@ -7,8 +7,8 @@ from dataclasses import asdict
 import nbformat
 import pytest
 
-from compile_cookbook.recipes import all_recipes
-from compile_cookbook.settings import Settings
+from compile_cookbook.commands.recipes import all_recipes
+from compile_cookbook.core.settings import Settings
 
 VERDICT_CELL = "# NBVAL_CHECK_OUTPUT\n"
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from compile_cookbook.core.store import Store
 from compile_cookbook.launch.client import Launcher
 from compile_cookbook.observe import structure
-from compile_cookbook.observe.store import Run
 from training import Net, check, compile_then_wrap, points, tiny, train
 
 
@@ -155,15 +155,23 @@ def test_a_child_called_module_keeps_its_name():
     ],
 )
 def test_the_store_gives_back_what_it_took(tensor, tmp_path):
-    loaded = Run(tmp_path, "subject").store(tensor).load()
+    loaded = Store(tmp_path, "subject").put_tensor(tensor).load()
     assert loaded.dtype == tensor.dtype
     assert torch.equal(loaded, tensor.to_dense())
 
 
 def test_the_store_keeps_equal_tensors_once_and_copies_at_once(tmp_path):
-    run, tensor = Run(tmp_path, "subject"), torch.ones(5)
-    first, second = run.store(tensor), run.store(tensor.clone())
+    run, tensor = Store(tmp_path, "subject"), torch.ones(5)
+    first, second = run.put_tensor(tensor), run.put_tensor(tensor.clone())
     tensor.zero_()
-    assert first == second != run.store(tensor)
+    assert first == second != run.put_tensor(tensor)
     assert first.load().sum() == 5
     assert len(list((tmp_path / "tensors").iterdir())) == 2
+
+
+def test_a_validation_pass_with_gradients_on_is_not_training():
+    def validate(model, job, step):
+        torch.compile(model, backend="eager")(torch.ones(2, 16))
+
+    result = check(prepare=lambda model, job: DDP(model), before_step=validate)
+    assert (result.verdict, result.compiled_graphs) == ("not_compiled", [0, 0])

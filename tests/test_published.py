@@ -9,7 +9,7 @@ import torch
 import published
 import tables
 from compile_cookbook import Result
-from compile_cookbook.sweep.folder import Finished, Folder
+from compile_cookbook.commands.sweep.folder import Finished, Folder
 from compile_cookbook.workloads import MODELS, resolve
 from stacks import STACKS
 

@@ -10,9 +10,9 @@ from html.parser import HTMLParser
 import pytest
 
 from compile_cookbook import Result, UsageError
-from compile_cookbook.launch.paths import portable
-from compile_cookbook.result import Bucket, Failure, GraphBreak, Recompile
-from compile_cookbook.status import gravest, status_of
+from compile_cookbook.commands.status import gravest, status_of
+from compile_cookbook.core.paths import portable
+from compile_cookbook.core.results import Bucket, Failure, GraphBreak, Recompile
 
 CONTRACT = {
     *("schema", "name", "recommended", "verdict", "reason", "world_size", "backend"),

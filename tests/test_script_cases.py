@@ -22,6 +22,9 @@ FAULTS = {
     "static_graph_accumulation.py": ("expect_autograd_hooks", True),
     "validated_classifier.py": ("only-validation", None),
     "logged_classifier.py": ("hangs", True),
+    "zero_inner_module.py": ("not-synchronised", True),
+    "compiled_metric.py": ("only-validation", None),
+    "forward_only.py": ("", False),
     "bf16_fp32_anchors.py": ("float32-region", False),
 }
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -65,8 +66,61 @@ def test_correct_sharding_passes_and_reports_its_share(prepare, settings, held):
     assert result.held_share == pytest.approx(held)
     assert [facts.compiled_share for facts in result.ranks] == [1.0] * result.world_size
     assert not any(facts.recompiles for facts in result.ranks)
-    # The control could take on the subject's weights, shard by shard.
-    assert result.control_worst and not any(row.failed for row in result.control_worst)
+    assert ("replicas agree" in result.reason) == (result.tp_size > 1)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "settings"),
+    [(fsdp2, {}), (fsdp1, {}), (fsdp2, TWO_D)],
+    ids=["fsdp2", "fsdp1", "2d"],
+)
+@pytest.mark.slow
+def test_the_control_takes_on_the_subjects_weights_shard_by_shard(prepare, settings):
+    def tamper(model, job, step):
+        if torch._dynamo.utils.counters["stats"]:  # Only in the compiled run.
+            for parameter in model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.neg_()
+
+    result = check(prepare=prepare, before_step=tamper, settings=settings)
+    assert (result.verdict, result.without_compile_too) == ("mismatch", False), repr(result)
+    assert max(row.step for row in result.control_worst) > 1
+    assert not any(row.failed for row in result.control_worst)
+
+
+def two_stages(job, skew=1.0):
+    dist.init_process_group(job.dist_backend)
+    model = job.model()
+    for name in ("first", "middle") if job.rank else ("second", "last"):
+        setattr(model, name, None)
+
+    def forward(x):
+        if model.first is not None:
+            return model.middle(model.first(x))
+        return model.last(torch.tanh(model.second(x)))
+
+    model.forward = torch.compile(forward, backend=job.backend)
+    stage = PipelineStage(model, job.rank, 2, job.device)
+    schedule = ScheduleGPipe(stage, n_microbatches=2, loss_fn=job.loss)
+    optimizer = job.optimizer(model.parameters())
+    for inputs, targets in job.batches():
+        losses = []
+        if job.rank:
+            schedule.step(target=targets, losses=losses)
+            model.last.bias.grad *= skew
+        else:
+            schedule.step(inputs)
+        optimizer.step()
+        job.record(model, torch.stack(losses).mean() if losses else None)
+        optimizer.zero_grad()
+
+
+@pytest.mark.slow
+def test_no_rank_needs_the_whole_model_or_a_loss():
+    result = check(two_stages, settings=TP)
+    assert (result.verdict, result.held_share) == ("pass", 0.5), repr(result)
+    assert result.ranks[0].losses == [None] * 4
+    assert culprit(check(two_stages, skew=1.001, settings=TP)) == (1, 1, "gradient", "last.bias")
 
 
 def test_a_wrong_placement():
@@ -108,11 +162,11 @@ def test_one_ranks_shard_off_by_a_thousandth():
         if (job.rank, step) == (1, 2):
             model.second.weight.grad.to_local().mul_(1.001)
 
-    assert culprit(check(prepare=fsdp2, before_step=tamper)) == (2, 0, "gradient", "second.weight")
+    assert culprit(check(prepare=fsdp2, before_step=tamper)) == (2, 1, "gradient", "second.weight")
 
 
 @pytest.mark.slow
-def test_a_gradient_that_one_rank_lacks_does_not_hang_the_gather():
+def test_a_gradient_that_one_rank_lacks_is_found():
     def drop(model, job, step):
         if job.rank == 1:
             model.last.bias.grad = None
@@ -123,7 +177,7 @@ def test_a_gradient_that_one_rank_lacks_does_not_hang_the_gather():
 
 
 @pytest.mark.slow
-def test_flat_parameters_are_gathered_too():
+def test_flat_parameters_are_judged_too():
     flat = partial(fsdp1, use_orig_params=False)
     assert check(prepare=flat).verdict == "not_compiled"
 
@@ -131,7 +185,7 @@ def test_flat_parameters_are_gathered_too():
         if job.rank == 1:
             next(model.parameters()).grad[-4:] *= 2
 
-    assert culprit(check(prepare=flat, before_step=tamper)) == (1, 0, "gradient", "last.bias")
+    assert culprit(check(prepare=flat, before_step=tamper)) == (1, 1, "gradient", "last.bias")
 
 
 def with_restart(job, keep=("model", "optimizer"), compile_again=True):

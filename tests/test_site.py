@@ -12,8 +12,8 @@ import torch
 from bs4 import BeautifulSoup
 from torch import nn
 
-from compile_cookbook.recipes import all_recipes
-from compile_cookbook.script import faults
+from compile_cookbook.commands.recipes import all_recipes
+from compile_cookbook.diagnose import faults
 
 
 def build(directory, out):

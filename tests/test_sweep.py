@@ -12,12 +12,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+from compile_cookbook.commands.recipes import find
+from compile_cookbook.commands.sweep import folder, summary
+from compile_cookbook.commands.sweep.folder import Finished, Folder
+from compile_cookbook.commands.sweep.grid import Cell
+from compile_cookbook.core.settings import Settings
 from compile_cookbook.launch.processes import wait_until
-from compile_cookbook.recipes import find
-from compile_cookbook.settings import Settings
-from compile_cookbook.sweep import folder, summary
-from compile_cookbook.sweep.folder import Finished, Folder
-from compile_cookbook.sweep.grid import Cell
 from leftovers import assert_nothing_left
 
 COMMAND = [Path(sys.executable).with_name("compile-cookbook"), "sweep", "grid.yaml", "--out", "out"]

@@ -3,7 +3,7 @@
 import pytest
 
 from compile_cookbook import UsageError
-from compile_cookbook.sweep import grid
+from compile_cookbook.commands.sweep import grid
 
 PLAIN = """\
 # Größe

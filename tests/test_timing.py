@@ -14,10 +14,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import published
 import speed_tables
 from compile_cookbook import CheckFailed, Cookbook, UsageError
-from compile_cookbook.sweep.folder import Finished, Folder
+from compile_cookbook.commands.sweep.folder import Finished, Folder
+from compile_cookbook.core.timings import OnLink, Span, Variant
+from compile_cookbook.report.result import Timing
 from compile_cookbook.timing import trace
 from compile_cookbook.timing.link import Link
-from compile_cookbook.timing.result import OnLink, Span, Timing, Variant
 from training import tiny, train
 
 ROOT = Path(__file__).parents[1]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from compile_cookbook import recipes
+from compile_cookbook.commands import recipes
 
 NO_GPU = "**Multi-GPU has not been run, and neither has a single GPU.**"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import published
 import tables
 from compile_cookbook import UsageError
-from compile_cookbook.files import write_atomic
+from compile_cookbook.core.files import write_atomic
 
 if __name__ == "__main__":
     names = r"recipes|xla|accuracy|gpu|torch-\d[\w.]*"

@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from compile_cookbook import Result, UsageError
-from compile_cookbook.files import write_atomic
-from compile_cookbook.plain import from_plain, to_plain
-from compile_cookbook.sweep.folder import Folder
-from compile_cookbook.timing.result import Timing
+from compile_cookbook.commands.sweep.folder import Folder
+from compile_cookbook.core import migrations
+from compile_cookbook.core.files import write_atomic
+from compile_cookbook.core.serialize import adapter
+from compile_cookbook.report.result import Timing
 
 SWEEPS = Path(__file__).parents[1] / "results" / "sweeps"
 _KEPT = (
     *("name", "recipe", "recommended", "verdict", "reason", "world_size", "backend"),
     *("optimize_ddp", "device", "dist_backend", "model", "precision", "steps", "batch_size"),
-    *("hardware", "versions", "compiled_graphs", "notes"),
+    *("hardware", "versions", "compiled_graphs", "notes", "note_kinds"),
 )
 
 
@@ -25,13 +26,14 @@ def _digest(result: Result) -> dict[str, Any]:
         **{name: getattr(result, name) for name in _KEPT},
         "pieces": max((len(split) for facts in first for split in facts.splits), default=0),
         "checkpoint": next((facts.checkpoint for facts in first), ""),
+        "checkpoint_loads": next((facts.checkpoint_loads for facts in first), None),
     }
 
 
 def _untraced(timing: Timing) -> object:
     for on_link in (on_link for variant in timing.variants for on_link in variant.links):
         on_link.trace = []
-    return to_plain(timing)
+    return adapter(Timing).dump_python(timing)
 
 
 def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
@@ -61,12 +63,25 @@ class Sweep:
         return next(found, None)
 
 
+def _upgraded(digest: dict[str, Any]) -> dict[str, Any]:
+    """A sweep that the first release published has sentences and no kinds."""
+    return {
+        "note_kinds": migrations.note_kinds(digest["notes"]),
+        "checkpoint_loads": migrations.checkpoint_loads(digest["checkpoint"]),
+        **digest,
+    }
+
+
 def load(*names: str, directory: Path = SWEEPS) -> Sweep:
     """The named sweeps as one. A sweep that has not been published adds nothing."""
     paths = [path for name in names if (path := directory / f"{name}.json").exists()]
     files = [json.loads(path.read_bytes()) for path in paths]
     return Sweep(
-        [result for file in files for result in file["results"]],
+        [_upgraded(result) for file in files for result in file["results"]],
         {label: problem for file in files for label, problem in file["problems"].items()},
-        [from_plain(Timing, timing) for file in files for timing in file.get("timings", [])],
+        [
+            adapter(Timing).validate_python(timing)
+            for file in files
+            for timing in file.get("timings", [])
+        ],
     )

@@ -7,9 +7,10 @@ from pathlib import Path
 import nbformat
 
 import reproductions
-from compile_cookbook import UsageError, recipes
-from compile_cookbook.execute import execute
-from compile_cookbook.files import write_atomic
+from compile_cookbook import UsageError
+from compile_cookbook.commands import recipes
+from compile_cookbook.commands.execute import execute
+from compile_cookbook.core.files import write_atomic
 
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 

@@ -7,7 +7,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from compile_cookbook import Result
-from compile_cookbook.files import write_atomic
+from compile_cookbook.core.files import write_atomic
 from markup import text
 
 ROOT = Path(__file__).parents[1]

@@ -4,8 +4,9 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from compile_cookbook.report import timing as report
-from compile_cookbook.timing.result import Timing, spread
+from compile_cookbook.core.timings import spread
+from compile_cookbook.report import timing_tables as report
+from compile_cookbook.report.result import Timing
 from markup import NO_GPU, table, text
 from published import load
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import reproductions
 import speed_tables
+from compile_cookbook.core.results import Note
 from markup import NO_GPU, link, table, text
 from published import SWEEPS, Sweep, load
 from stacks import STACKS
@@ -30,7 +31,7 @@ def _verdict(result: Found) -> str:
     verdict = result["verdict"].replace("_", " ")
     if verdict != "pass":
         return f"**{verdict}**"
-    return "pass, **wrong keys**" if result["checkpoint"].startswith("does not") else "pass"
+    return "pass, **wrong keys**" if result["checkpoint_loads"] is False else "pass"
 
 
 def _ran_on(sweep: Sweep) -> str:
@@ -110,12 +111,16 @@ def _accuracy(sweep: Sweep) -> str:
         if r and r["verdict"] != "pass"
     ]
     causes += [f"- {text(k)}: {text(v)}" for k, v in sweep.problems.items() if "real_models" in k]
-    sizes = dict.fromkeys(n for r in sweep.results for n in r["notes"] if n.startswith("On a CPU"))
+    sizes = dict.fromkeys(
+        r["notes"][r["note_kinds"].index(Note.REDUCED_DEPTH)]
+        for r in sweep.results
+        if Note.REDUCED_DEPTH in r["note_kinds"]
+    )
     wider = [
         f"{text(r['model'])} ({name})"
         for name, row in zip(names, grid, strict=True)
         for r in row
-        if r and any("allowance is wider" in note for note in r["notes"])
+        if r and Note.WIDER_ALLOWANCE in r["note_kinds"]
     ]
     parts = [
         f"On {_ran_on(sweep)}.",

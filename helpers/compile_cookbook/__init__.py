@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import CheckFailed, UsageError
-from .result import Result
+from .core.errors import CheckFailed, UsageError
+from .report.result import Result
 
 if TYPE_CHECKING:
-    from .cookbook import Cookbook
-    from .job import Job
+    from .recipe.cookbook import Cookbook
+    from .recipe.job import Job
     from .script.check import check_script
     from .workloads import Workload
 
@@ -16,8 +16,8 @@ __all__ = ["CheckFailed", "Cookbook", "Job", "Result", "UsageError", "Workload",
 
 # These import torch, which the command line should not wait for before it reports a typo.
 _LAZY = {
-    "Cookbook": ".cookbook",
-    "Job": ".job",
+    "Cookbook": ".recipe.cookbook",
+    "Job": ".recipe.job",
     "Workload": ".workloads",
     "check_script": ".script.check",
 }

@@ -9,14 +9,14 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from . import frameworks, recipes
-from .errors import UsageError
-from .files import write_atomic
-from .machine import Machine, require_reachable
-from .mesh import require_fit
+from .commands import recipes
+from .commands.status import Status, gravest, status_of
+from .core.errors import UsageError
+from .core.files import write_atomic
+from .core.settings import writable_directory
+from .launch.machine import Machine, require_reachable
+from .recipe import frameworks
 from .script import request
-from .settings import writable_directory
-from .status import Status, gravest, status_of
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -93,10 +93,10 @@ def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) ->
         from .workloads import resolve
 
         for settings in all_settings:
-            require_fit(settings, resolve(settings.model).heads)
+            settings.topology.require_fit(resolve(settings.model).heads)
             Machine.detect().place(settings)
             require_reachable(settings.ray_address)
-    from .run import run_recipe
+    from .commands.run import run_recipe
 
     statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]
     raise SystemExit(gravest(statuses))
@@ -115,12 +115,12 @@ def sweep(file: Path, out: str | None) -> None:
 
     Exit status: 0 all passed, 1 a cell failed, 2 wrong usage, 3 something could not be judged.
     """
-    from .sweep import grid
+    from .commands.sweep import grid
 
     with _usage_errors():
         cells = grid.read(file)
         directory = writable_directory("--out", out or f"cookbook-runs/sweep-{file.stem}")
-        from .sweep.run import run_sweep
+        from .commands.sweep.run import run_sweep
 
         raise SystemExit(run_sweep(cells, directory, _console()))
 

@@ -1,5 +1,5 @@
-"""From observations to a verdict. docs/parity.md explains the method.
+"""From recordings to a verdict, in pure functions. docs/parity.md explains the method.
 
-`replay` computes what one process gets, `measure` turns two tensors into a comparison, `audit`
-walks a recorded run with both, and `verdict` decides. `measure` and `verdict` are pure functions.
+`assemble` joins shards, `allowance` says how close is close enough, `compare` and `replicas` give
+a comparison for each tensor, and `decide` gives the verdict.
 """

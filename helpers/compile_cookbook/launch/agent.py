@@ -17,13 +17,13 @@ from pathlib import Path
 import psutil
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from .. import torch_private
-from ..result import Failure
+from ..core import torch_private
+from ..core.results import Failure
 from . import failures, scratch
 from . import rank as rank_module
 from .hosted_watch import HostedWatch
 from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
-from .protocol import LaunchDirectory, Outcome, Request
+from .protocol import LaunchDirectory, Outcome, Request, python_arguments
 
 
 class ClientGone(Exception):
@@ -34,7 +34,7 @@ def _start(directory: LaunchDirectory, request: Request) -> PContext:
     ranks, path = range(request.world_size), str(directory.path)
     if request.hosted:
         ranks, path = range(1), str(directory.launcher.path)
-    program = () if request.fork else ("-P", "-m", rank_module.__name__)
+    program = () if request.fork else python_arguments(rank_module.__name__)
     return start_processes(
         name="cookbook",
         entrypoint=rank_module.main if request.fork else sys.executable,
@@ -53,7 +53,9 @@ def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> lis
     wait_until(lambda: all(directory.text("stack", rank) for rank in running), 3.0)
     time.sleep(0.1)  # A stack is written line by line.
     stuck = [failures.stuck(directory, rank) for rank in running]
-    return stuck + [Failure(rank, "had finished", "") for rank in ranks if rank not in running]
+    return stuck + [
+        Failure(rank, "had finished", "", "finished") for rank in ranks if rank not in running
+    ]
 
 
 class Agent:
@@ -90,7 +92,7 @@ class Agent:
                 return Outcome()
             if time.monotonic() > deadline:
                 return Outcome(timed_out=True, failures=_stacks(directory, ranks))
-            self._wait_for_input(0.02)
+            self._wait_for_input(request.poll_seconds)
 
     def _launch(self, directory: LaunchDirectory) -> None:
         request = directory.get("request")
@@ -114,17 +116,14 @@ class Agent:
             scratch.remove_all(self.owner)
 
 
-def main() -> None:
-    client_pid, owner, preload = int(sys.argv[1]), sys.argv[2], sys.argv[3] == "preload"
+def start(client_pid: str, owner: str, kind: str, *modules: str) -> None:
     adopt_orphans()
-    if preload:
+    if kind == "preload":
+        gc.disable()
         torch_private.preload_compiler()
-        for name in ("..runs", *sys.argv[4:]):
-            importlib.import_module(name, __package__)
+        for name in modules:
+            importlib.import_module(name)
         gc.freeze()  # Or each rank's collector walks, and so copies, all that it inherited.
-    Agent(client_pid, owner).serve()
+        gc.enable()
+    Agent(int(client_pid), owner).serve()
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

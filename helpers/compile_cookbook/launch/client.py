@@ -15,23 +15,24 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import cloudpickle
 import psutil
 
-from ..settings import Settings
+from ..core.paths import portable
+from ..core.settings import Settings
 from . import network, scratch
 from .hosted import Launch, host
-from .paths import portable
 from .processes import stop_descendants
-from .protocol import LaunchDirectory, Outcome, Request
+from .protocol import LaunchDirectory, Outcome, Request, python_arguments
 from .task import Task
 from .worker import Worker
 
 # How long past a run's time limit the agent may take: it imports torch before the clock starts.
 _AGENT_GRACE = 300.0
 _LOG_LIMIT = 10_000_000
+_MOST_IDLE = 3  # Agents, each for another environment or another framework.
 
 
 class _AgentProcess:
@@ -40,7 +41,7 @@ class _AgentProcess:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the agent
         client = str(os.getpid()), scratch.owner()
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.agent", *client, *arguments],
+            [sys.executable, *python_arguments(f"{__package__}.agent"), *client, *arguments],
             stdin=subprocess.PIPE,
             stdout=self.log,
             stderr=self.log,
@@ -93,13 +94,21 @@ def _acquire(arguments: list[str], use_gpus: bool, remote: bool) -> _AgentProces
     if not use_gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     with _idle_lock:
-        while _idle:
-            agent = _idle.pop()
-            same = (agent.environment, agent.arguments) == (environment, arguments)
-            if same and agent.process.poll() is None:
+        for agent in [
+            one for one in _idle if (one.environment, one.arguments) == (environment, arguments)
+        ]:
+            _idle.remove(agent)
+            if agent.process.poll() is None:
                 return agent
             agent.stop()
     return _AgentProcess(environment, arguments)
+
+
+def _release(agent: _AgentProcess) -> None:
+    with _idle_lock:
+        _idle.append(agent)
+        while len(_idle) > _MOST_IDLE:
+            _idle.pop(0).stop()
 
 
 def _read_log(path: Path) -> str:
@@ -111,12 +120,63 @@ def _read_log(path: Path) -> str:
         return notice + file.read().decode(errors="replace")
 
 
+class Running:
+    """A launch that an agent has been given."""
+
+    def __init__(
+        self,
+        agent: _AgentProcess,
+        directory: LaunchDirectory,
+        request: Request,
+        store: object = None,
+    ) -> None:
+        self._store = store  # The ranks' rendezvous, which lives as long as this object.
+        self._agent, self._directory, self._request = agent, directory, request
+        self._deadline = time.monotonic() + request.timeout + _AGENT_GRACE
+        directory.put("request", request)
+        agent.send(directory.path)
+
+    def stop(self) -> None:
+        self._agent.stop()
+
+    def poll(self) -> Outcome | None:
+        """How the launch ended, or None while it runs."""
+        directory, ranks = self._directory, range(self._request.world_size)
+        if not directory.has("outcome"):
+            if self._agent.process.poll() is None and time.monotonic() < self._deadline:
+                return None
+            raise RuntimeError(
+                f"The process that starts the ranks stopped working (exit status "
+                f"{self._agent.process.returncode}).\n{self._agent.last_words()}"
+            )
+        outcome: Outcome = directory.get("outcome")
+        outcome.logs = [_read_log(directory.file("log", rank)) for rank in ranks]
+        outcome.failures = [
+            replace(failure, summary=portable(failure.summary), story=portable(failure.story))
+            for failure in outcome.failures
+        ]
+        if not outcome.failures:
+            outcome.values = [cloudpickle.loads(directory.get("value", rank)) for rank in ranks]
+        return outcome
+
+    def wait(self, on_status: Callable[[str], None]) -> Outcome:
+        try:
+            while not (outcome := self.poll()):
+                on_status(self._directory.text("status", 0) or "starting")
+                time.sleep(0.02)
+        except BaseException:
+            self.stop()
+            raise
+        _release(self._agent)
+        return outcome
+
+
 class Launcher:
     """Launches that share one scratch directory, which is removed on leaving the `with` block.
 
     CPU ranks are forked from an agent that has imported torch and the modules in `preload`, and
     done nothing else. With `use_gpus` or `new_interpreters`, each rank is a new Python process.
-    `remote` is for ranks on an existing Ray cluster.
+    `remote` is for ranks on an existing Ray cluster. `within` holds the scratch directory.
     """
 
     def __init__(
@@ -126,35 +186,47 @@ class Launcher:
         new_interpreters: bool = False,
         preload: Sequence[str] = (),
         remote: bool = False,
+        within: Path | None = None,
     ) -> None:
+        self._within = within
         self._fork = sys.platform == "linux" and not (use_gpus or new_interpreters)
         self._use_gpus, self._remote = use_gpus, remote
         self._agent_arguments = ["preload", *preload] if self._fork else ["plain"]
 
     def __enter__(self) -> Self:
-        self.scratch = scratch.make()
+        self.scratch = scratch.make(self._within)
         return self
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def run(
+    def start(
         self,
         function: Callable[[], object],
         world_size: int,
         *,
         timeout: float,
         threads: int = 1,
-        on_status: Callable[[str], None] = lambda text: None,
-        fixed_hashes: bool = False,
-    ) -> Outcome:
-        """Call `function()` on `world_size` new ranks, in the environment that torchrun sets."""
+        **options: Any,
+    ) -> Running:
+        """Call `function()` on `world_size` new ranks, in the environment that torchrun sets.
+
+        `options` are further fields of the `Request`.
+        """
         directory, store = self._directory(function), network.loopback_store()
-        try:
-            request = Request(world_size, store.port, timeout, self._fork, threads)
-            return self._launch(directory, replace(request, fixed_hashes=fixed_hashes), on_status)
-        finally:
-            del store
+        request = Request(world_size, store.port, timeout, self._fork, threads, **options)
+        return Running(self._agent(), directory, request, store)
+
+    def run(
+        self,
+        function: Callable[[], object],
+        world_size: int,
+        *,
+        on_status: Callable[[str], None] = lambda text: None,
+        **options: Any,
+    ) -> Outcome:
+        """`start`, and wait for the outcome."""
+        return self.start(function, world_size, **options).wait(on_status)
 
     def run_hosted(
         self,
@@ -175,8 +247,10 @@ class Launcher:
         own = directory.launcher
         own.path.mkdir()
         own.put("task", Task.of(partial(host, Task.of(start), worker, settings)))
-        request = Request(settings.world_size, 0, timeout, self._fork, threads, True, deadline)
-        outcome = self._launch(directory, request, on_status)
+        request = Request(
+            settings.world_size, 0, timeout, self._fork, threads, hosted=True, deadline=deadline
+        )
+        outcome = Running(self._agent(), directory, request).wait(on_status)
         outcome.launcher_log = _read_log(own.file("log", 0))
         outcome.exposed = own.has("value", 0) and cloudpickle.loads(own.get("value", 0))
         return outcome
@@ -186,37 +260,5 @@ class Launcher:
         directory.put("task", Task.of(function))
         return directory
 
-    def _launch(
-        self, directory: LaunchDirectory, request: Request, on_status: Callable[[str], None]
-    ) -> Outcome:
-        directory.put("request", request)
-        agent = _acquire(self._agent_arguments, self._use_gpus, self._remote)
-        try:
-            agent.send(directory.path)
-            deadline = time.monotonic() + request.timeout + _AGENT_GRACE
-            while not directory.has("outcome"):
-                if agent.process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(
-                        f"The process that starts the ranks stopped working (exit status "
-                        f"{agent.process.returncode}).\n{agent.last_words()}"
-                    )
-                on_status(directory.text("status", 0) or "starting")
-                time.sleep(0.02)
-        except BaseException:
-            agent.stop()
-            raise
-        with _idle_lock:
-            _idle.append(agent)
-        return self._collect(directory, request.world_size)
-
-    def _collect(self, directory: LaunchDirectory, world_size: int) -> Outcome:
-        outcome: Outcome = directory.get("outcome")
-        ranks = range(world_size)
-        outcome.logs = [_read_log(directory.file("log", rank)) for rank in ranks]
-        outcome.failures = [
-            replace(failure, summary=portable(failure.summary), story=portable(failure.story))
-            for failure in outcome.failures
-        ]
-        if not outcome.failures:
-            outcome.values = [cloudpickle.loads(directory.get("value", rank)) for rank in ranks]
-        return outcome
+    def _agent(self) -> _AgentProcess:
+        return _acquire(self._agent_arguments, self._use_gpus, self._remote)

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from ..result import Failure
+from ..core.results import Failure
 from .protocol import LaunchDirectory
 
 # What a healthy rank raises when a peer has gone.
@@ -36,7 +36,9 @@ def stuck(directory: LaunchDirectory, rank: int) -> Failure:
     """faulthandler lists the oldest thread last, and native threads with no frames among them."""
     dump = directory.text("stack", rank)
     threads = [thread.strip() for thread in dump.split("\n\n") if "File " in thread]
-    return Failure(rank, "was still running", "\n\n".join(reversed(threads)) or "It gave no stack.")
+    return Failure(
+        rank, "was still running", "\n\n".join(reversed(threads)) or "It gave no stack.", "running"
+    )
 
 
 def raised(directory: LaunchDirectory, world_size: int) -> list[Failure]:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..settings import Settings
+from ..core.settings import Settings
 from . import network, nodes
 from .task import Task
 from .worker import Worker

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import psutil
 
-from ..result import LAUNCHER_RANK, Failure
+from ..core.results import LAUNCHER_RANK, Failure
 from . import failures
 from .processes import is_alive, wait_until
 from .protocol import LaunchDirectory, Outcome, Request
@@ -86,8 +86,10 @@ class HostedWatch:
         found = [failures.stuck(directory, rank) for rank in running]
         if len(running) < len(unfinished) or not running:
             story = directory.launcher.text("log", 0)[-6000:] or "It printed nothing."
-            found.append(Failure(LAUNCHER_RANK, "was still running", story))
-        return found + [Failure(r, "had finished", "") for r in self._ranks if r not in unfinished]
+            found.append(Failure(LAUNCHER_RANK, "was still running", story, "running"))
+        return found + [
+            Failure(r, "had finished", "", "finished") for r in self._ranks if r not in unfinished
+        ]
 
     def outcome(self, pause: Callable[[], object]) -> Outcome:
         give_up = None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..files import write_atomic
+from ..core.files import write_atomic
 from .protocol import LAUNCHER
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import Unsupported
+from ..core.errors import Unsupported
 from .mirror import Mirror
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for documentation.

@@ -2,15 +2,22 @@
 
 import pickle
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..files import write_atomic
-from ..result import Failure
+from ..core.files import write_atomic
+from ..core.results import Failure
 
 LAUNCHER = "launcher"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def python_arguments(module: str) -> list[str]:
+    """To call `module.start`. Garbage collection would take a fifth of the time of its imports."""
+    imports = f"import gc, sys; gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
+    return ["-P", "-c", f"{imports}; m.start(*sys.argv[1:])"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Request:
     hosted: bool = False  # Start one process, in which a framework's launcher starts the ranks.
     deadline: float = 0.0  # For a hosted launch, by the wall clock, which its ranks share.
     fixed_hashes: bool = False  # Sets of strings are ordered by rank, and alike in every launch.
+    variables: Mapping[str, str] = field(default_factory=dict)  # More for the ranks' environment.
+    poll_seconds: float = 0.02
 
     def environment(self, rank: int, run_id: str) -> dict[str, str]:
         """What torchrun gives a rank on a single node, with every socket on loopback."""
@@ -48,7 +57,7 @@ class Request:
         }
         if self.fixed_hashes:
             values["PYTHONHASHSEED"] = rank + 1
-        return {name: str(value) for name, value in values.items()}
+        return {name: str(value) for name, value in {**values, **self.variables}.items()}
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """The life of one rank: set up, call the function, leave its value or its error."""
 
 import faulthandler
-import importlib
 import os
 import pickle
 import signal
@@ -15,9 +14,9 @@ from typing import NoReturn
 import cloudpickle
 import torch
 
-from ..files import write_atomic
-from ..result import Failure
-from ..seeding import seed_all
+from ..core.files import write_atomic
+from ..core.results import Failure
+from ..core.seeding import seed_all
 from .processes import die_with_parent
 from .protocol import LaunchDirectory
 
@@ -69,7 +68,9 @@ def call(directory: LaunchDirectory, rank: int, threads: int, *arguments: object
 def leave_failure(directory: LaunchDirectory, rank: int, error: BaseException) -> None:
     raised_at, story = time.time(), traceback.format_exc()
     print(story, file=sys.stderr, flush=True)
-    failure = Failure(rank, f"{type(error).__name__}: {error}".strip(), story)
+    failure = Failure(
+        rank, f"{type(error).__name__}: {error}".strip(), story, exception=type(error).__name__
+    )
     directory.put("failure", (raised_at, failure), rank)
 
 
@@ -90,9 +91,9 @@ def main(path: str, number: str) -> None:
             signal.pause()
 
 
-if __name__ == "__main__":
-    # Under its own name, or `report_status` would look at another copy of this module.
-    importlib.import_module(f"{__package__}.rank").main(*sys.argv[1:])
+def start(path: str, number: str) -> None:
+    """In a new interpreter."""
+    main(path, number)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # As a forked rank does: interpreter shutdown can hang on a live process group.

@@ -16,8 +16,8 @@ def owner() -> str:
     return f"{os.environ.get(OWNER, _own)}-{os.getpid()}"
 
 
-def make() -> Path:
-    return Path(tempfile.mkdtemp(prefix=f"compile-cookbook-{owner()}-"))
+def make(within: Path | None = None) -> Path:
+    return Path(tempfile.mkdtemp(prefix=f"compile-cookbook-{owner()}-", dir=within))
 
 
 def remove_all(name: str) -> None:

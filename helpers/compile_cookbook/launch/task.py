@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from ..errors import UsageError
-from .paths import is_cell
+from ..core.errors import UsageError
+from ..core.paths import is_cell
 
 INTERPRETER_PATH = tuple(sys.path)  # In a rank, before a task has added its sender's.
 

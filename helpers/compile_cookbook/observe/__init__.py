@@ -1,1 +1,4 @@
-"""Inside a rank: write down what each step computed and which compiled code ran."""
+"""Inside a rank: one `recorder` of tensors, and one watcher of compiled `graphs`.
+
+A recipe calls the recorder through `job.record`. For a script, `hooks` call it.
+"""

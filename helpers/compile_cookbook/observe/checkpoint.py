@@ -1,31 +1,21 @@
-"""Whether a saved state loads into the plain model, and gives it the trained weights."""
+"""Loading a run's checkpoint into the plain model."""
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
-from . import structure
-from .store import Stored
-
-LOADS = "loads into the plain model, with the trained weights"
+from ..core.results import CheckpointFault, Remark
 
 
-def try_loading(plain: nn.Module, state: Mapping[str, Tensor], trained: dict[str, Stored]) -> str:
+def try_loading(plain: nn.Module, state: Mapping[str, Tensor]) -> Remark | None:
+    """Returns why `state` does not load, or None once it is loaded."""
     expected = plain.state_dict()
-    missing, extra = (
-        [k for k in a if k not in b] for a, b in ((expected, state), (state, expected))
-    )
+    missing, extra = expected.keys() - state.keys(), [key for key in state if key not in expected]
     if missing or extra:
-        found = f", and it has {extra[0]}" if extra else ""
-        lacks = f"{len(missing)} of {len(expected)} keys are missing"
-        return f"does not load into the plain model: {lacks}{found}"
+        return Remark(CheckpointFault.KEYS, missing=len(missing), total=len(expected), extra=extra)
     for key, tensor in expected.items():
         if isinstance(tensor, Tensor) and state[key].shape != tensor.shape:
-            shapes = f"{tuple(state[key].shape)} instead of {tuple(tensor.shape)}"
-            return f"does not load into the plain model: {key} has shape {shapes}"
+            have, want = tuple(state[key].shape), tuple(tensor.shape)
+            return Remark(CheckpointFault.SHAPE, name=key, have=have, want=want)
     plain.load_state_dict(state)
-    for name, parameter in structure.parameters(plain).items():
-        if name not in trained or not torch.equal(parameter, trained[name].load()):
-            return f"has the plain model's keys, but {name} is not the trained weight"
-    return LOADS
+    return None

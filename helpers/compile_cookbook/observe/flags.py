@@ -1,6 +1,6 @@
 """The switches that let float32 operations round to TF32 or bf16."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ def read_flags(device: str) -> dict[str, str]:
     }
 
 
-def reduce_precision(flags: dict[str, str], modules: Iterable[nn.Module]) -> bool:
+def reduce_precision(flags: Mapping[str, str], modules: Iterable[nn.Module]) -> bool:
     """Whether a switch is on for a kind of layer that is among `modules`."""
     kinds = {"matmul"}
     for module in modules:
@@ -36,7 +36,7 @@ def reduce_precision(flags: dict[str, str], modules: Iterable[nn.Module]) -> boo
     return any(v != "ieee" and name.partition(".")[2] in kinds for name, v in flags.items())
 
 
-def apply_flags(flags: dict[str, str], device: str) -> None:
+def apply_flags(flags: Mapping[str, str], device: str) -> None:
     current = read_flags(device)
     for name, value in flags.items():
         if current[name] != value:

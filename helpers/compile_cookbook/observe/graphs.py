@@ -1,106 +1,175 @@
-"""Which compiled graphs really ran in training steps, and with which parameters."""
+"""Which compiled graphs a rank trained with, and which parameters went through them.
+
+A graph counts once a backward pass reaches its output. A validation pass or a logged metric never
+gets one, with or without `no_grad`.
+"""
 
 import re
-from collections.abc import Callable
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from traceback import FrameSummary
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import torch_private
-from ..launch.paths import portable
+from ..core import torch_private
+from ..core.paths import portable
+from ..core.results import Bucket, GraphBreak, Recompile
+from ..core.seeding import torch_random_state
 from ..launch.rank import report_status
-from ..result import Bucket, GraphBreak, Recompile
-from ..torch_private import CompiledGraph
-from .structure import parameter_slots
+from . import dynamo
+from .dynamo import CompiledGraph
+from .models import Models, live_modules
+
+# A tensor's id, or a module's id and an attribute. Sharding puts gathered weights into a module's
+# attributes for one call only, so the tensor that a graph takes is often not the parameter.
+Input = int | tuple[int, str]
+
+
+@dataclass
+class Activity:
+    """What compiled code did in one step."""
+
+    trained: dict[CompiledGraph, set[Input]] = field(default_factory=dict)
+    awaiting: dict[CompiledGraph, set[Input]] = field(default_factory=dict)  # A backward pass.
+    frozen: dict[CompiledGraph, set[Input]] = field(default_factory=dict)
+    took_trainable: bool = False  # Some graph did, whether or not a backward pass followed.
+    drew_random: bool = False
+    in_optimizer: bool = False
 
 
 class GraphWatcher:
-    def __init__(self) -> None:
-        self.training = False
-        self.recompiles: list[Recompile] = []
-        self.uncompiled_steps: list[int] = []
+    def __init__(self, on_compile: Callable[[str], None]) -> None:
+        self.activity = Activity()
+        self.updating = False  # An optimizer is applying gradients.
+        self.seen: list[CompiledGraph] = []  # Every graph that was compiled, for whatever use.
         self.compiled_parameters: set[str] = set()
-        self._slots: list[tuple[str, nn.Module, str]] = []
-        self._ran: dict[int, CompiledGraph] = {}
-        self._inputs: set[int] = set()  # The parameters that graphs took in this step.
-        self._model_ran = False
-        self._compiles = 0
-        self._recompiles_seen = 0
-        torch_private.intercept_compiles(self._announce, self._wrap)
+        self.uncompiled_steps: list[int] = []
+        self.recompiles: list[Recompile] = []
+        self._ran: dict[CompiledGraph, None] = {}
+        self._attributes: list[tuple[nn.Module, str]] | None = None
+        self._recompiles_seen, self._started = 0, False
 
-    def watch(self, model: nn.Module) -> None:
-        self._slots += parameter_slots(model)
+        def announce(backend: str) -> None:
+            report_status(f"compiling graph {len(self.seen) + 1}")
+            on_compile(backend)
+
+        dynamo.intercept_compiles(announce, self._wrap)
 
     def begin_step(self) -> None:
-        self.training = True
-
-    def _announce(self, backend: str) -> None:
-        self._compiles += 1
-        report_status(f"compiling graph {self._compiles}")
+        """A recipe has asked for a batch, so what ran before its first one was a warm-up."""
+        if not self._started:
+            self.activity, self._started = Activity(), True
 
     def _wrap(self, graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        self.seen.append(graph)
+        self._attributes = None
+
         def run(*args: Any, **kwargs: Any) -> Any:
-            # Under no_grad it is validation or a compiled optimizer, unless this is the backward.
-            if self.training and (torch.is_grad_enabled() or torch_private.in_backward()):
-                self._ran[id(graph)] = graph
-                if torch.is_grad_enabled():
-                    self._note_inputs(args)
-            return compiled(*args, **kwargs)
+            self.activity.in_optimizer |= self.updating
+            if not torch.is_grad_enabled():
+                if torch_private.in_compiled_autograd():  # Which runs no hook.
+                    self.activity.trained |= {**self.activity.awaiting, graph: set()}
+                return compiled(*args, **kwargs)
+            tensors = [args[i] for i in graph.model_inputs if isinstance(args[i], Tensor)]
+            inputs, state = self._identify(tensors), torch_random_state()
+            outputs = compiled(*args, **kwargs)
+            self.activity.drew_random |= state != torch_random_state()
+            self._await_backward(graph, inputs, outputs, any(t.requires_grad for t in tensors))
+            return outputs
 
         return run
 
-    def _note_inputs(self, args: tuple[Any, ...]) -> None:
-        """Match now, because sharding puts gathered weights in their slots for this call only."""
-        given = {id(arg) for arg in args if isinstance(arg, Tensor)}
-        self._inputs |= {id(arg) for arg in args if isinstance(arg, nn.Parameter)}
-        for name, owner, attribute in self._slots:
-            if id(torch_private.held_tensor(owner, attribute)) in given:
-                self.compiled_parameters.add(name)
-                self._model_ran = True
+    def _identify(self, tensors: list[Tensor]) -> set[Input]:
+        if self._attributes is None:
+            modules = live_modules()
+            self._attributes = [(m, n) for m in modules for n in torch_private.tensor_attributes(m)]
+        given = set(map(id, tensors))
+        return {id(tensor) for tensor in tensors if tensor.is_leaf} | {
+            (id(module), name)
+            for module, name in self._attributes
+            if id(torch_private.held_tensor(module, name)) in given
+        }
 
-    def end_step(self, step: int, parameters: dict[str, Tensor], *, warm_up: bool) -> None:
-        # This also covers a model that `watch` never saw, such as a copy.
-        used = {name for name, tensor in parameters.items() if id(tensor) in self._inputs}
+    def _await_backward(
+        self, graph: CompiledGraph, inputs: set[Input], outputs: Any, trainable: bool
+    ) -> None:
+        def count(*_: object) -> None:
+            if not torch.compiler.is_compiling():  # Compiled autograd traces this hook.
+                self.activity.trained.setdefault(graph, set()).update(inputs)
+
+        self.activity.took_trainable |= trainable
+        for node in (nodes := dynamo.backward_nodes(outputs)):
+            node.register_prehook(count)
+        if graph.has_backward:
+            count()
+        elif nodes:
+            self.activity.awaiting.setdefault(graph, set()).update(inputs)
+        elif not (nodes or trainable) and _is_frozen_layer(outputs):
+            self.activity.frozen.setdefault(graph, set()).update(inputs)
+
+    def end_step(
+        self, number: int, models: Models, names: Mapping[int, str], *, warm_up: bool
+    ) -> Activity:
+        """`names` has each parameter's plain name, by its id."""
+        activity, self.activity = self.activity, Activity()
+        # Frozen layers have no backward pass. They count, unless they led only into a validation.
+        frozen = activity.frozen if activity.trained or not activity.took_trainable else {}
+        inputs = set[Input]().union(*activity.trained.values(), *frozen.values())
+        for module in models.modules(nn.Module):
+            own = module.named_parameters(recurse=False)
+            inputs |= {id(parameter) for name, parameter in own if (id(module), name) in inputs}
+        used = {name for key, name in names.items() if key in inputs}
         self.compiled_parameters |= used
-        if not (used or self._model_ran):
-            self.uncompiled_steps.append(step)
-        self._inputs, self._model_ran = set(), False
-        self._note_recompiles(step, warm_up=warm_up)
-
-    def _note_recompiles(self, step: int, *, warm_up: bool) -> None:
-        reasons = torch_private.recompile_reasons()
+        self._ran |= dict.fromkeys([*frozen, *activity.trained])
+        if not used:
+            self.uncompiled_steps.append(number)
+        reasons = dynamo.recompile_reasons()
         if not warm_up:
             self.recompiles += [
-                Recompile(step, function, portable(re.sub(r"^\d+/\d+: ", "", _first_line(reason))))
+                Recompile(
+                    number, function, portable(re.sub(r"^\d+/\d+: ", "", _first_line(reason)))
+                )
                 for function, reason in reasons[self._recompiles_seen :]
             ]
         self._recompiles_seen = len(reasons)
+        return activity
 
     def graphs(self) -> int:
-        return sum(graph.pieces for graph in self._ran.values())
+        return sum(max(1, len(graph.buckets)) for graph in self._ran)
 
-    def splits(self, names: dict[int, str]) -> list[list[Bucket]]:
+    def splits(self, names: Mapping[int, str]) -> list[list[Bucket]]:
         """DDPOptimizer's buckets for each graph that it handled, in backward order."""
         return [
             [
                 Bucket(index, size, [names.get(id(tensor), "?") for tensor in tensors])
                 for index, (size, tensors) in enumerate(reversed(graph.buckets))
             ]
-            for graph in self._ran.values()
-            if graph.buckets
+            for graph in self.seen
+            if graph.buckets and graph in self._ran
         ]
 
-    def _blamed(self, stack: list[FrameSummary]) -> FrameSummary | None:
-        return stack[-1] if stack else None
-
     def breaks(self) -> list[GraphBreak]:
+        """Without the breaks at the observer's own hooks, inside a compiled step or backward."""
         found = (
-            GraphBreak(portable(_explanation(message)), _where(self._blamed(stack)), given_up)
-            for message, stack, given_up in torch_private.graph_breaks()
+            GraphBreak(portable(_explanation(message)), _where(stack), given_up)
+            for message, stack, given_up in dynamo.graph_breaks()
+            if "OptimizerHooks" not in message
         )
         return list(dict.fromkeys(found))
+
+
+def _is_frozen_layer(outputs: Any) -> bool:
+    """Whether these are activations inside the forward pass of a model that is being trained."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+    modules = (caller for caller in callers if isinstance(caller, nn.Module))
+    return any(tensor.is_floating_point() for tensor in torch_private.tensors_in(outputs)) and any(
+        parameter.requires_grad for module in modules for parameter in module.parameters()
+    )
 
 
 def _first_line(text: str) -> str:
@@ -113,5 +182,9 @@ def _explanation(message: str) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
-def _where(place: FrameSummary | None) -> str:
-    return f"{portable(place.filename)}:{place.lineno}" if place else "an unknown place"
+def _where(stack: list[FrameSummary]) -> str:
+    """The innermost line that is the user's own, or else the innermost of all."""
+    library = ("-packages/", sysconfig.get_path("stdlib"), "compile_cookbook/")
+    own = [frame for frame in stack if not any(part in frame.filename for part in library)]
+    places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own or stack))
+    return next(places, "an unknown place")

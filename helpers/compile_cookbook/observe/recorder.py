@@ -1,117 +1,250 @@
-"""Writing one rank's steps to disk."""
+"""Writing one rank's optimizer steps to disk."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel as DDP
 
-from .. import torch_private
+from ..core import torch_private
+from ..core.recording import Checkpoint, Conditions, RunSpec, Step, Table, TensorRecord
+from ..core.results import Bucket, RankFacts
+from ..core.seeding import set_torch_random_state, torch_random_state
+from ..core.store import Store
+from ..core.topology import Layout
 from ..launch.rank import report_status
-from ..plan import Plan, Stage
-from ..result import Bucket, RankFacts
-from . import checkpoint, shards, structure
-from .flags import read_flags
-from .graphs import GraphWatcher
-from .store import Run, Step, Stored
+from . import checkpoint, flags, structure
+from .adapters import LocalParameter
+from .exchanges import ExchangeWatcher
+from .graphs import Activity, GraphWatcher
+from .models import Models, same_but_for_prefixes
+
+
+@dataclass
+class _OpenStep:
+    parameters: dict[str, LocalParameter]  # All of this rank's.
+    updated: dict[str, LocalParameter]
+    leader: Step | None  # The same step in the run that is followed.
+    before: Table
+    gradients: list[Table] = field(default_factory=list)  # One for each evaluation of a closure.
+    closure_losses: list[float | None] = field(default_factory=list)
+    collectives: int = 0  # When the optimizer got the gradients.
 
 
 class Recorder:
-    """Only reads, with one exception: given `follow`, it takes on that run's weights after each
-    step, so that both runs compute the next step from equal weights."""
+    """Call `begin_step`, `record_gradients` and `end_step` for each optimizer step.
+
+    It only reads, unless `spec` has it follow another run. Both runs then compute each step from
+    equal weights, so rounding cannot grow. `model_size` is the plain model's number of parameters,
+    where there is a reference: then frozen parameters and all buffers are recorded too.
+    """
 
     def __init__(
         self,
-        plan: Plan,
-        stage: Stage,
+        spec: RunSpec,
+        scratch: Path,
         rank: int,
-        run: Run,
-        follow: Run | None,
-        graphs: GraphWatcher,
+        *,
+        steps: range | None = None,
+        model_size: int | None = None,
+        watcher: type[GraphWatcher] = GraphWatcher,
     ) -> None:
-        self.run, self._steps = run, stage.steps
-        self._plan, self._rank, self._follow = plan, rank, follow
-        self._graphs = graphs
-        self._gradients: dict[str, Stored | None] | None = None
-        self._losses: list[float] = []
+        self.store, self.models = Store(scratch, spec.name), Models()
+        self.graphs = watcher(self.store.note_backend)
+        self.losses: list[float | None] = []
+        self.updates = Counter[str]()  # How often each parameter was updated.
+        self.open: _OpenStep | None = None
+        self._spec, self._rank, self._steps, self._model_size = spec, rank, steps, model_size
+        self._exchanges = ExchangeWatcher().__enter__() if spec.watch_exchanges else None
+        if not spec.compiled:
+            torch.compiler.set_stance("force_eager")
 
-    def watch(self, model: nn.Module) -> None:
-        structure.mark_plain(model)
-        self._graphs.watch(model)
+    @property
+    def number(self) -> int:
+        """Of the step that is recorded next."""
+        return (self._steps.start if self._steps else 1) + len(self.losses)
 
-    def begin_training(self) -> None:
-        self._graphs.begin_step()
-        report_status(
-            f"step {self._steps.start + len(self._losses)} of {self._plan.settings.steps}"
-        )
+    def _record(self, tensor: Tensor | None, layout: Layout | None = None) -> TensorRecord:
+        if tensor is None:
+            return TensorRecord(None, layout or Layout(()))
+        return TensorRecord(self.store.put_tensor(tensor), layout or Layout(tuple(tensor.shape)))
 
-    @torch.no_grad()
-    def record_gradients(self, model: nn.Module) -> None:
-        self._gradients = shards.gradients(model, self.run.store)
-
-    def record_checkpoint(self, state: Mapping[str, Tensor]) -> None:
-        number = self._steps.start + len(self._losses) - 1
-        if not self._losses or not (step := self.run.step(self._rank, number)):
-            raise RuntimeError("job.record_checkpoint needs a recorded step before it.")
-        outcome = checkpoint.try_loading(self._plan.build_model(), state, step.weights)
-        facts = replace(self.run.facts(self._rank, self._steps), checkpoint=outcome)
-        self.run.write(self._rank, number, step, facts)
+    def _weights(self, parameters: Mapping[str, LocalParameter]) -> Table:
+        return {name: self._record(one.weight, one.layout) for name, one in parameters.items()}
 
     @torch.no_grad()
-    def record(self, model: nn.Module, loss: Tensor | float) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"job.record takes the model, not a {type(model).__name__}")
-        if len(self._losses) == len(self._steps):
+    def begin_step(self, updating: list[Tensor] | None = None) -> None:
+        """`updating` are the parameters of the optimizer that is about to step, if it is known."""
+        if self._steps and self.number not in self._steps:
             raise RuntimeError(
-                f"job.record was called more than {len(self._losses)} times. Call it once for "
+                f"job.record was called more than {len(self._steps)} times. Call it once for "
                 f"each optimizer step, not for each micro-batch."
             )
-        number, store = self._steps[len(self._losses)], self.run.store
-        self._losses.append(float(loss.full_tensor() if isinstance(loss, DTensor) else loss))
-        parameters = structure.parameters(model)
-        self._graphs.end_step(number, parameters, warm_up=number == self._steps.start)
-        ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-        step = Step(
-            loss=self._losses[-1],
-            gradients=self._gradients or shards.gradients(model, store),
-            weights=shards.weights(model, store),
-            buffers={name: store(buffer) for name, buffer in structure.buffers(model).items()},
-            shares_buffers=ddp is not None and ddp.broadcast_buffers,
-            float32_flags=read_flags(self._plan.settings.device),
-        )
-        self._gradients = None
-        self.run.write(self._rank, number, step, self._facts(model, parameters, ddp))
-        if self._follow and (leader := self._follow.step(self._rank, number)):
-            shards.load(model, leader.weights)
+        follow = self._spec.follow and Store(self.store.scratch, self._spec.follow)
+        leader = follow.get("step", self._rank, [self.number]) if follow else None
+        self.models.find(updating or [])
+        parameters = self.models.parameters()
+        if self._model_size:
+            self.open = _OpenStep(parameters, parameters, leader, {})
+            return
+        ids = set(map(id, updating or []))
+        updated = {name: one for name, one in parameters.items() if id(one.parameter) in ids}
+        if leader and leader.weights.keys() != updated.keys():  # noqa: SIM102
+            if same_but_for_prefixes(leader.weights, updated):
+                renamed = dict(zip(updated, leader.weights, strict=True))
+                parameters = {renamed.get(name, name): one for name, one in parameters.items()}
+                updated = {renamed[name]: one for name, one in updated.items()}
+        # A replica on another rank may be what that rank updates. In a backward pass each parameter
+        # has an optimizer of its own, and recording all of them every time would take too long.
+        others = {} if torch_private.in_backward() else parameters
+        trainable = {name: one for name, one in others.items() if one.parameter.requires_grad}
+        self.open = _OpenStep(parameters, updated, leader, self._weights(trainable | updated))
 
-    def _facts(
-        self, model: nn.Module, parameters: dict[str, Tensor], ddp: nn.Module | None
-    ) -> RankFacts:
-        graphs = self._graphs
-        names = {id(tensor): name for name, tensor in parameters.items()}
-        sizes = self._plan.sizes
-        total = sum(sizes.values())
-        last = len(self._losses) == len(self._steps)
-        reduced = torch_private.reducer_buckets(ddp) if ddp is not None and last else []
+    @torch.no_grad()
+    def record_gradients(self, closure_loss: float | None = None) -> None:
+        step = self.open
+        assert step is not None
+        table = {}
+        for name in step.before or step.updated:
+            one = step.parameters[name]
+            if (gradient := one.gradient()) is not None or name in step.updated:
+                table[name] = self._record(gradient, one.gradient_layout or one.layout)
+        if step.leader and self._spec.follow_gradients:
+            evaluations = [step.leader.gradients, *step.leader.later_gradients]
+            for theirs in evaluations[len(step.gradients) : len(step.gradients) + 1]:
+                for name, one in step.updated.items():
+                    self._replace_gradient(one, table[name], theirs.get(name))
+        step.gradients.append(table)
+        step.closure_losses.append(closure_loss)
+        step.collectives = torch_private.collectives_so_far()
+
+    def _replace_gradient(
+        self, one: LocalParameter, own: TensorRecord, theirs: TensorRecord | None
+    ) -> None:
+        if (gradient := one.gradient()) is None:
+            return
+        if (values := _if_different(own, theirs)) is not None and gradient.is_sparse:
+            one.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
+        elif values is not None:
+            gradient.copy_(values.view(gradient.shape))
+        if self._spec.negate_rank == self._rank:
+            one.parameter.grad.neg_()  # type: ignore[union-attr]
+
+    @torch.no_grad()
+    def end_step(self, loss: float | None, backward_passes: int = 0) -> None:
+        step = self.open
+        assert step is not None
+        number, self.open = self.number, None
+        communicated = torch_private.collectives_so_far() > step.collectives
+        updated = step.updated
+        names = {id(one.parameter): name for name, one in step.parameters.items()}
+        activity = self.graphs.end_step(number, self.models, names, warm_up=not self.losses)
+        self.losses.append(loss)
+        self.updates.update(updated.keys())
+        # A buffer that no checkpoint holds is a cache, which compiled code may rightly skip.
+        buffers = self.models.buffers(saved_only=not self._model_size)
+        record = Step(
+            loss=loss,
+            gradients=step.gradients[0],
+            weights=self._weights(updated),
+            before=step.before,
+            buffers={name: self._record(buffer) for name, buffer in buffers.items()},
+            later_gradients=step.gradients[1:],
+            closure_losses=step.closure_losses,
+            backward_passes=backward_passes,
+            random_state=torch_random_state(),
+            conditions=replace(
+                self._conditions(step, activity), optimizer_communicated=communicated
+            ),
+        )
+        self.store.put("step", self._rank, number, record)
+        self.store.put("facts", self._rank, number, self._facts(step.parameters, names))
+        report_status(f"after optimizer step {number}")
+        if self._exchanges:
+            self._exchanges.before_backward = True
+        if step.leader:
+            for name, one in updated.items():
+                values = _if_different(record.weights[name], step.leader.weights.get(name))
+                if values is not None:
+                    one.weight.copy_(values.view(one.weight.shape))
+                    one.after_write()
+            set_torch_random_state(step.leader.random_state)  # A graph may skip an unused draw.
+
+    def record_checkpoint(self, plain: nn.Module, state: Mapping[str, Tensor]) -> None:
+        if not self.losses:
+            raise RuntimeError("job.record_checkpoint needs a recorded step before it.")
+        problem, number = checkpoint.try_loading(plain, state), self.number - 1
+        loaded = {} if problem else structure.parameters(plain)
+        weights = {name: self._record(weight) for name, weight in loaded.items()}
+        self.store.put("checkpoint", self._rank, number, Checkpoint(number, weights, problem))
+
+    def _conditions(self, step: _OpenStep, activity: Activity) -> Conditions:
+        models, seen = self.models, self.graphs.seen
+        devices = (one.weight.device for one in step.updated.values())
+        device = next(devices, torch.device("cpu"))
+        switches = flags.read_flags(device.type)
+        return Conditions(
+            device=device.type,
+            gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            float32_flags=switches,
+            tf32=flags.reduce_precision(switches, models.modules(nn.Module)),
+            broadcasts_buffers=any(ddp.broadcast_buffers for ddp in models.modules(DDP)),
+            sync_was_off=not all(ddp.require_forward_param_sync for ddp in models.modules(DDP)),
+            has_sparse_embedding=any(table.sparse for table in models.modules(nn.Embedding)),
+            memory_budget=torch_private.activation_memory_budget(),
+            backends=list(dict.fromkeys(graph.backend for graph in seen)),
+            low_precision=max((graph.low_precision for graph in seen), default=""),
+            leaves_autocast=any(graph.leaves_autocast for graph in seen),
+            drew_random=activity.drew_random,
+            compiled_update=activity.in_optimizer,
+            collectives=torch_private.collectives_so_far(),
+            exchanged_activations=bool(self._exchanges and self._exchanges.exchanged),
+        )
+
+    def _facts(self, parameters: dict[str, LocalParameter], names: dict[int, str]) -> RankFacts:
+        graphs, roots = self.graphs, self.models.roots
+        sizes = {name: math.prod(one.layout.shape) for name, one in parameters.items()}
+        widest = max((one.mesh for one in parameters.values()), key=len, default=())
+        held = sum(one.weight.numel() for one in parameters.values())
+        # Of the parameters that take part in training, which an averaged copy's do not.
+        compiled = sum(sizes.get(name, 0) for name in graphs.compiled_parameters)
+        trained = sum(sizes.get(name, 0) for name in {*graphs.compiled_parameters, *self.updates})
+        # DDP rebuilds its buckets in the second step, and listing them allocates their memory.
+        last = self._steps is not None and self.number not in self._steps
+        buckets = [
+            b for ddp in self.models.modules(DDP)[:last] for b in torch_private.reducer_buckets(ddp)
+        ]
         return RankFacts(
-            nesting=structure.nesting(model),
+            nesting="; ".join(map(structure.nesting, roots)) or "no module",
             group_size=dist.get_world_size() if dist.is_initialized() else None,
-            mesh=shards.mesh(model),
-            held_share=shards.held_elements(model) / total,
-            compiled_share=sum(sizes.get(name, 0) for name in graphs.compiled_parameters) / total,
+            mesh=" × ".join(widest),
+            held_share=held / max(1, self._model_size or sum(sizes.values())),
+            compiled_share=compiled / max(1, trained),
             graphs=graphs.graphs(),
             uncompiled_steps=graphs.uncompiled_steps,
             breaks=graphs.breaks(),
             recompiles=graphs.recompiles,
             splits=graphs.splits(names),
             ddp_buckets=[
-                Bucket(i, sum(p.nbytes for p in held), [names.get(id(p), "?") for p in held])
-                for i, held in enumerate(reduced)
+                Bucket(
+                    index, sum(p.nbytes for p in bucket), [names.get(id(p), "?") for p in bucket]
+                )
+                for index, bucket in enumerate(buckets)
             ],
-            losses=self._losses,
+            losses=self.losses,
             dist_backend=str(dist.get_backend()) if dist.is_initialized() else "",
             optimize_ddp=torch_private.current_optimize_ddp(),
         )
+
+
+def _if_different(own: TensorRecord, theirs: TensorRecord | None) -> Tensor | None:
+    """The other run's values, if they fit and are not already this run's."""
+    if theirs and theirs.values and theirs.values != own.values:
+        fits = theirs.layout.local_shape == own.layout.local_shape
+        return theirs.values.load() if fits else None
+    return None

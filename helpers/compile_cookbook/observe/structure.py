@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ..torch_private import WRAPPED_UNDER, compiled_methods, is_compiled_in_place, is_persistent
+from ..core.torch_private import (
+    WRAPPED_UNDER,
+    compiled_methods,
+    is_compiled_in_place,
+    is_persistent,
+)
 
 _PLAIN = "_compile_cookbook_plain_model"
 
@@ -31,34 +36,26 @@ def _unwrapped(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
         yield from _unwrapped(child, f"{prefix}{name}.")
 
 
-def _plain_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def plain_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each module that is not a wrapper, with the prefix of its names in the plain model."""
     found = list(_unwrapped(module))
     root = next((prefix for prefix, inside in found if _PLAIN in vars(inside)), "")
     return [(prefix.removeprefix(root), inside) for prefix, inside in found]
 
 
-def parameter_slots(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """(plain name, owner, attribute) for each parameter. A tied one appears once, as torch does."""
-    seen = set()
-    for prefix, module in _plain_modules(model):
-        for name, parameter in module.named_parameters(recurse=False):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                yield prefix + name, module, name
-
-
 def parameters(model: nn.Module) -> dict[str, Tensor]:
-    """The registered parameters, even where a hook has put another tensor under the same name."""
-    return {
-        name: dict(owner.named_parameters(recurse=False))[attribute]
-        for name, owner, attribute in parameter_slots(model)
-    }
+    """By plain name. A tied parameter appears once, as in `named_parameters`."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in plain_modules(model):
+        for name, parameter in module.named_parameters(recurse=False):
+            found.setdefault(id(parameter), (prefix + name, parameter))
+    return dict(found.values())
 
 
 def buffers(model: nn.Module, *, saved_only: bool = False) -> dict[str, Tensor]:
     return {
         prefix + name: buffer
-        for prefix, module in _plain_modules(model)
+        for prefix, module in plain_modules(model)
         for name, buffer in module.named_buffers(recurse=False)
         if not saved_only or is_persistent(module, name)
     }

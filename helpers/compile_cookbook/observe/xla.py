@@ -1,14 +1,13 @@
 """XLA compiles without Dynamo, so it has a control and counters of its own."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
-from ..result import Recompile
-from .graphs import GraphWatcher
+from ..core.results import Recompile
+from .graphs import Activity, GraphWatcher
+from .models import Models
 
 
 @contextmanager
@@ -54,24 +53,27 @@ def _counts() -> tuple[int, int, int]:
 class XlaWatcher(GraphWatcher):
     """A step ran compiled if XLA executed a whole graph in it, and no operation on its own."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, on_compile: Callable[[str], None]) -> None:
+        super().__init__(on_compile)
         self._whole = self._single = 0
         self._before: tuple[int, int, int] | None = None
 
     def begin_step(self) -> None:
         self._before = self._before or _counts()
 
-    def end_step(self, step: int, parameters: dict[str, Tensor], *, warm_up: bool) -> None:
+    def end_step(
+        self, number: int, models: Models, names: Mapping[int, str], *, warm_up: bool
+    ) -> Activity:
         pairs = zip(_counts(), self._before or _counts(), strict=True)
         whole, single, executions = (now - before for now, before in pairs)
         self._whole, self._single, self._before = self._whole + whole, self._single + single, None
         if executions and self._whole and not self._single:
-            self.compiled_parameters |= parameters.keys()
+            self.compiled_parameters |= set(names.values())
         else:
-            self.uncompiled_steps.append(step)
+            self.uncompiled_steps.append(number)
         if whole and not warm_up:
-            self.recompiles.append(Recompile(step, "the step", "XLA traced another graph"))
+            self.recompiles.append(Recompile(number, "the step", "XLA traced another graph"))
+        return Activity()
 
     def graphs(self) -> int:
         return self._whole

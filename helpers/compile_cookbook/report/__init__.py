@@ -1,1 +1,1 @@
-"""A result as people read it: HTML in a notebook, text in a terminal."""
+"""Every sentence that a person reads: HTML in a notebook, text in a terminal, and the JSON."""

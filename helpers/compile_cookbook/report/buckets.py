@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from ..result import Bucket, Result
-from .html import details, table, text
+from ..core.results import Bucket, RankFacts
+from . import html
 
 
 @dataclass(frozen=True, repr=False)
 class BucketTable:
     """Rank 0's buckets. Index 0 is the first whose gradients are ready: the end of the model."""
 
-    result: Result
+    facts: RankFacts
 
     def _sections(self) -> list[tuple[str, list[Bucket], str]]:
-        facts = self.result.ranks[0]
+        facts = self.facts
         splits = facts.splits or [[]]
         sections = [
             (
@@ -34,16 +34,7 @@ class BucketTable:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        columns = []
-        for title, buckets, if_empty in self._sections():
-            rows = [
-                (str(b.index), f"{b.bytes:,}", details(_span(b), text(", ".join(b.parameters))))
-                for b in buckets
-            ]
-            body = table(("Index", "Bytes", "Parameters"), rows) if rows else f"<p>{if_empty}</p>"
-            columns.append(f'<div style="flex:1 1 20em;min-width:0"><b>{title}</b>{body}</div>')
-        style = "display:flex;flex-wrap:wrap;gap:1em"
-        return f'<div class="cookbook-report" style="{style}">{"".join(columns)}</div>'
+        return html.render("buckets.html", sections=self._sections(), span=_span)
 
 
 def _span(bucket: Bucket) -> str:

@@ -1,12 +1,11 @@
 """The wording that the HTML and the text report share."""
 
-import math
 from collections.abc import Callable
 
-from ..result import Comparison, RankFacts, Result
+from ..core.results import RankFacts, ResultData
 
 
-def setup(result: Result) -> str:
+def setup(result: ResultData) -> str:
     """What a script never got as far as showing is `unknown`, and is left out."""
     mode = "" if result.mode == "default" else f" ({result.mode})"
     group = result.dist_backend and result.device != "xla"
@@ -23,7 +22,7 @@ def setup(result: Result) -> str:
     return ", ".join(part for part in parts if part != "unknown")
 
 
-def _per_rank(result: Result, describe: Callable[[RankFacts], str]) -> str:
+def _per_rank(result: ResultData, describe: Callable[[RankFacts], str]) -> str:
     texts = [describe(facts) for facts in result.ranks]
     if len(set(texts)) == 1:
         return texts[0]
@@ -50,36 +49,39 @@ def _split(facts: RankFacts) -> str:
     return f"optimize_ddp={facts.optimize_ddp} on the rank, {split}"
 
 
-def summary(result: Result) -> dict[str, str]:
+def summary(result: ResultData) -> dict[str, str]:
     """The lines of a report's table. A run that recorded no step has none of them."""
     recorded = [facts for facts in result.ranks if facts.losses]
     if not recorded:
         return {}
-    first, last = (sum(f.losses[i] for f in recorded) / len(recorded) for i in (0, -1))
+    ends = [[x for facts in recorded if (x := facts.losses[i]) is not None] for i in (0, -1)]
     size, mesh = recorded[0].group_size, recorded[0].mesh
     group = f"a process group of {size}" if size else "no process group"
     lines = {
         "Nesting": _per_rank(result, lambda facts: facts.nesting or "not recorded"),
         "Compiled": _per_rank(result, _compiled),
-        "DDP": _per_rank(result, _split)
-        if "DistributedDataParallel" in recorded[0].nesting
-        else "",
+        "DDP": _per_rank(result, _split) if recorded[0].uses_ddp else "",
         "Ranks": (
             f"{group}{f', mesh {mesh}' if mesh else ''}; parameters held: "
             f"{_per_rank(result, lambda facts: f'{facts.held_share:.1%}')}"
         ),
-        "Loss": "" if math.isnan(first) else f"{first:.3f} to {last:.3f}",
+        "Loss": " to ".join(f"{sum(losses) / len(losses):.3f}" for losses in ends if losses),
         "Checkpoint": recorded[0].checkpoint,
     }
     return {label: text for label, text in lines.items() if text}
 
 
-def advice(result: Result) -> dict[str, str]:
+def advice(result: ResultData) -> dict[str, str]:
     lines = {"Fix": result.fix, "See": result.troubleshooting}
     return {label: text for label, text in lines.items() if text}
 
 
-def compiler_events(result: Result) -> list[str]:
+def labelled_lines(result: ResultData) -> list[tuple[str, str]]:
+    lines = {**summary(result), "Run": setup(result), **advice(result)}
+    return [*lines.items(), *(("Note", note) for note in result.notes)]
+
+
+def compiler_events(result: ResultData) -> list[str]:
     """Graph breaks and recompiles, each once however many ranks had it."""
     lines = [
         f"Break at {b.where}{f', which leaves {b.left_eager} eager' if b.left_eager else ''}: "
@@ -95,9 +97,11 @@ def compiler_events(result: Result) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def worst_by_kind(result: Result) -> list[Comparison]:
-    kinds = dict.fromkeys(row.kind for row in result.worst)
-    return [
-        max((row for row in result.worst if row.kind == kind), key=lambda row: row.ratio)
-        for kind in kinds
-    ]
+def worst_by_kind(result: ResultData) -> list[list[str]]:
+    """A table: the kind, its error, its allowance and its place."""
+    table = []
+    for kind in dict.fromkeys(row.kind for row in result.worst):
+        row = max((row for row in result.worst if row.kind == kind), key=lambda row: row.ratio)
+        place = f"{'' if kind == 'loss' else row.name + ', '}step {row.step}, rank {row.rank}"
+        table.append([kind, row.problem or f"{row.error:.1e}", f"{row.allowance:.1e}", place])
+    return table

@@ -6,7 +6,7 @@ a page of a dozen reports stays small.
 
 import math
 
-from ..result import Comparison, Result
+from ..core.results import Comparison, ResultData
 
 _COLOURS = {
     "loss": "#2f81f7",
@@ -40,7 +40,7 @@ def _line(points: list[tuple[float, float]], colour: str, *, dashed: bool) -> st
     )
 
 
-def render(result: Result) -> str:
+def render(result: ResultData) -> str:
     rows = result.worst + result.control_worst
     last_step = max(row.step for row in rows)
     top = max(2, 2 * math.ceil(max(_power(row.ratio) for row in rows) / 2))

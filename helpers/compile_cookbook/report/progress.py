@@ -7,11 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..files import write_atomic
-from ..notebook import in_notebook
+from ..core.files import write_atomic
 
 # Set by `compile-cookbook run`, which shows the contents of this file in the terminal.
 PROGRESS_FILE = "COMPILE_COOKBOOK_PROGRESS_FILE"
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def show(value: object) -> None:
+    if in_notebook():
+        from IPython.display import display
+
+        display(value)
 
 
 def _writer() -> Callable[[str], object]:

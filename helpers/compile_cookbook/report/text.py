@@ -1,15 +1,16 @@
-"""A result as plain text."""
+"""Reports as plain text."""
 
 import textwrap
 
-from ..result import Result
-from . import facts
+from ..core.results import ResultData
+from ..core.timings import TimingData
+from . import facts, timing_tables
 
 _STORY_LINES = 25
 _EVENTS = 20
 
 
-def render(result: Result) -> str:
+def result(result: ResultData) -> str:
     lines = [result.reason, f"Run: {facts.setup(result)}"]
     lines += [f"{label}: {text}" for label, text in facts.summary(result).items()]
     if result.worst:
@@ -31,3 +32,19 @@ def render(result: Result) -> str:
         ]
     lines += [f"{label}: {text}" for label, text in facts.advice(result).items()]
     return f"{result}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def timing(timing: TimingData) -> str:
+    tables, lines = timing_tables, [timing_tables.setup(timing)]
+    for link in timing.links:
+        lines.append(
+            f"{tables.link_title(timing, link)}. {tables.communication(timing, link)}".strip()
+        )
+        lines += _aligned(tables.speeds(timing, link))
+    lines += ["Compile time and memory.", *_aligned(tables.costs(timing)), *tables.remarks(timing)]
+    return f"{timing.name}: timed\n" + textwrap.indent("\n".join(lines), "  ")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from html import escape
 
-from ..timing.result import Timing, quartiles
+from ..core.timings import TimingData, quartiles
 from .plot import label
 
 _COLOURS = {
@@ -22,7 +22,7 @@ def _box(left: float, right: float, top: float, height: float, paint: str) -> st
 
 
 def _frame(
-    timing: Timing, least: float, most: float, caption: str
+    timing: TimingData, least: float, most: float, caption: str
 ) -> tuple[Callable[[float], float], list[str]]:
     """The scale, and the names, ticks and caption."""
     rough = (most - least) / 6
@@ -50,7 +50,7 @@ def _svg(parts: list[str], height: int, description: str) -> str:
     )
 
 
-def boxes(timing: Timing, link: str) -> str:
+def boxes(timing: TimingData, link: str) -> str:
     speeds = [timing.speed(variant.name, link) for variant in timing.variants]
     caption = f"speed over {timing.variants[0].name}: median, quartiles and range"
     x, parts = _frame(timing, min(map(min, speeds)) - 0.03, max(map(max, speeds)) + 0.03, caption)
@@ -63,7 +63,7 @@ def boxes(timing: Timing, link: str) -> str:
     return _svg(parts, _ROW * len(speeds) + 34, "Box plots of speed")
 
 
-def timeline(timing: Timing, link: str) -> str:
+def timeline(timing: TimingData, link: str) -> str:
     traces = [variant.on(link).trace for variant in timing.variants]
     if not (end := max((span.end for trace in traces for span in trace), default=0)):
         return ""

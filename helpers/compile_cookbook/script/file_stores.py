@@ -9,25 +9,24 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..observe.store import Run
+from ..core.store import Store
 
 
-def note(run: Run) -> None:
+def note(store: Store) -> None:
     """On a rank: keep a link to each file that this run is the first to use."""
     original = dist.FileStore.__init__
 
     def __init__(self: dist.FileStore, file_name: str, *args: Any, **kwargs: Any) -> None:
         path = Path(file_name).absolute()
         if not path.exists() or (path.is_file() and not path.stat().st_size):
-            run.directory.mkdir(exist_ok=True)
-            (run.directory / f"store.{uuid.uuid4().hex}").symlink_to(path)
+            (store.directory / f"rendezvous.{uuid.uuid4().hex}").symlink_to(path)
         original(self, file_name, *args, **kwargs)
 
     dist.FileStore.__init__ = __init__  # type: ignore[method-assign, assignment]
 
 
-def remove(run: Run) -> None:
-    """Once the ranks have gone."""
-    for link in run.directory.glob("store.*"):
+def remove(store: Store) -> None:
+    """After the run: remove the files that `note` linked to."""
+    for link in store.directory.glob("rendezvous.*"):
         if (path := link.readlink()).is_file():
             path.unlink()

@@ -2,189 +2,132 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..judge import between_runs as between
-from ..judge.measure import Limits
-from ..judge.verdict import Decision, Evidence, decide, first_finding, tell
-from ..result import Comparison
-from ..settings import Settings
-from .runs import Ran, Runs
+from ..core.recording import Recording
+from ..core.results import Comparison, Note, Obstacle, Remark
+from ..judge import runs as judge
+from ..judge.allowance import Precision, against_control
+from ..judge.compare import has_signal
+from ..judge.decide import Evidence, first_finding
+from ..judge.replicas import Steps, compare_replicas
+from .replicas import Exceptions, find_exceptions
+from .runs import Runs
 
 _GROSS = 0.3  # No kink in an activation explains an error past this.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Findings:
-    control: Ran
-    subject: Ran = field(default_factory=Ran)
-    rows: list[Comparison] = field(default_factory=list)  # The subject beside the control.
-    replicas: list[Comparison] = field(default_factory=list)
-    control_replicas: list[Comparison] = field(default_factory=list)
-    steps: int = 0  # How many were compared.
-    obstacle: str | None = None
-    notes: list[str] = field(default_factory=list)
+    evidence: Evidence
+    notes: list[Remark] = field(default_factory=list)
     same_forward: bool = False  # At the first finding.
-    runs_only_once: bool = False  # A second run fails, with compile or without.
-
-    def decision(self, timeout: float) -> Decision:
-        control = self.control.evidence(self.control_replicas)
-        subject = self.subject.evidence(self.rows + self.replicas)
-        for failure in [*subject.failures[:1], *control.failures[:1]]:
-            if failure.summary.startswith("ObserverError"):
-                why = tell(failure).removeprefix("raised ObserverError: ")
-                return Decision("inconclusive", f"The script's steps could not be recorded: {why}.")
-        if self.runs_only_once:
-            why = "hung" if subject.timed_out else tell(subject.failures[0])
-            reason = (
-                f"The script's first run went well, and later ones failed with compile and "
-                f"without, as when it refuses what an earlier run wrote. The second {why}."
-            )
-            return Decision("inconclusive", reason)
-        hung = control.timed_out  # Then the compiled run was not started.
-        steps = [self.steps] * len(control.ranks)
-        evidence = Evidence(steps, timeout, control if hung else subject, control, True)
-        decision = decide(replace(evidence, obstacle=self.obstacle, script=True))
-        if decision.verdict != "timeout":
-            return decision
-        when = "already without compile" if hung else "in the run with compile"
-        too = True if hung else None if control.failures else False
-        return Decision("timeout", f"{decision.reason[:-1]}, {when}.", None, too)
 
 
-def inquire(runs: Runs, settings: Settings, *, dropout: bool = True) -> Findings:
-    found = Findings(runs.launch("without compile", dropout=dropout))
-    if found.control.outcome.timed_out:
-        return found
-    found.subject = runs.launch("as written", compiled=True, follow=found.control, dropout=dropout)
-    if found.subject.outcome.failures:
-        if not found.control.outcome.failures:
-            again = runs.launch("without compile again", dropout=dropout)
-            found.runs_only_once = bool(again.outcome.failures)
-        return found
-    if not _align(found):
-        return found
-    _compare_replicas(found, settings)
-    subject, control = found.subject.steps[: found.steps], found.control.steps
-    limits = between.limits_for(subject)
-    if name := between.first_unequal_start(subject, control, limits):
-        found.obstacle = (
-            f"The two runs did not start from the same weights ({name}). The script seeds from "
-            f"something that changes, such as the time, or resumes from what the first run wrote."
-        )
-        return found
-    found.rows = between.compare_runs(subject, control, limits)
-    if not between.has_signal(control):
-        found.obstacle = "Every gradient is zero or None, so there is nothing to compare."
-    if not first_finding(found.rows):
-        return found
-    if first_finding(found.control_replicas) and first_finding(found.replicas):
-        found.rows = []  # The script is wrong as it stands, whatever these would turn out to be.
-        return found
-    _rule_out_chance(found, runs, limits, dropout)
-    if not (culprit := first_finding(found.rows)):
-        return found
-    have, want = (steps[culprit.step - 1] for steps in (subject, control))
-    found.same_forward = all(map(between.same_loss, have, want, [limits] * len(have)))
-    drew = any(step.drew_random for step in have)
-    if found.same_forward or not (drew and between.makes_kernels(subject)):
-        return found
-    # Inductor may lay a tensor out differently, and then the same numbers make another mask.
-    if dropout:
-        found = inquire(runs, settings, dropout=False)
-        found.notes.append(
-            "The compiled model drew other random numbers than eager, which Inductor may do. "
-            "So both runs were repeated with dropout turned off, and dropout is not checked."
-        )
-        return found
-    found.rows = []
-    found.obstacle = (
-        "The runs differ from the forward pass on, where the compiled model draws random numbers "
-        "that Inductor need not draw as eager does. Turn that randomness off, and check again."
-    )
+@dataclass(frozen=True)
+class _Parity:
+    """The subject beside the control."""
+
+    rows: list[Comparison] = field(default_factory=list)
+    obstacle: Remark | None = None
+    notes: list[Remark] = field(default_factory=list)
+    same_forward: bool = False
+
+
+def investigate(runs: Runs) -> Findings:
+    found = _attempt(runs, dropout=True)
+    if (obstacle := found.evidence.obstacle) and obstacle.kind is Obstacle.OTHER_RANDOM_NUMBERS:
+        found = _attempt(runs, dropout=False)
+        return replace(found, notes=[*found.notes, Remark(Note.DROPOUT_OFF)])
     return found
 
 
-def _align(found: Findings) -> bool:
-    """Count the steps that both runs took on the same batches. False if there is none."""
-    subject, control = found.subject.steps, found.control.steps
-    for have, want in zip(subject, control, strict=False):
-        if [s.weights.keys() for s in have] != [s.weights.keys() for s in want]:
-            found.obstacle = (
-                f"At optimizer step {found.steps + 1} the runs stepped different parameters, as "
-                f"when optimizers step from hooks in the backward pass, which compile reorders."
-            )
-            found.steps = 0
-            return False
-        if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
-            break
-        found.steps += 1
-    if found.control.outcome.failures:
-        return False  # The judge says so.
-    if not (subject and control):
-        where = "" if not (subject or control) else " in one of the runs"
-        found.obstacle = (
-            f"No optimizer step was seen on every rank{where}: the script ended without calling "
-            f"step() on a torch.optim.Optimizer in the process that was started."
-        )
-    elif found.steps < min(len(subject), len(control)):
-        parted = (
-            f"At optimizer step {found.steps + 1} the runs had made different numbers of backward "
-            f"passes, as when a gradient scaler skips a step in only one of them"
-        )
-        if found.steps:
-            found.notes.append(f"{parted}. Only the steps before it were compared.")
-        else:
-            found.obstacle = f"{parted}. Lower the scaler's init_scale, and check again."
-    elif len(subject) != len(control):
-        found.obstacle = (
-            f"The script took {len(control)} optimizer steps without compile, and {len(subject)} "
-            f"as written."
-        )
-    return found.steps > 0
+def _attempt(runs: Runs, *, dropout: bool) -> Findings:
+    control = runs.control(dropout=dropout)
+    if control.timed_out:
+        return Findings(Evidence(Recording(), control))
+    subject = runs.following("as written", compiled=True)
+    if not subject.failures:
+        return _compare(runs, subject, control)
+    again = None if control.failures else runs.following("without compile again")
+    once = Remark(Obstacle.RUNS_ONLY_ONCE, failure=subject.failures[0])
+    return Findings(Evidence(subject, control, obstacle=once if again and again.failures else None))
 
 
-def _compare_replicas(found: Findings, settings: Settings) -> None:
-    subject, control = found.subject.steps[: found.steps], found.control.steps[: found.steps]
-    if settings.world_size > 1 and not all(facts.group_size for facts in found.control.ranks):
-        found.obstacle = (
-            f"The script made no process group, so its {settings.world_size} ranks train apart. "
-            f"If it is meant for one process, check it with a world size of 1."
-        )
-        return
-    if unclear := between.maybe_shards(control):
-        found.obstacle = (
-            f"{min(unclear)} is under no DDP, FSDP or DTensor, and both its weights and its "
-            f"gradients differ between ranks: it is a shard that the script cuts itself, or a "
-            f"replica that is neither seeded nor reduced."
-        )
-    found.replicas = between.compare_all_replicas(subject, control, unclear)
-    found.control_replicas = between.compare_all_replicas(control, control, unclear)
+def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
+    aligned = judge.align(subject, control)
+    evidence = Evidence(subject, control, steps=[aligned.steps] * len(control.ranks))
+    if control.failures:
+        return Findings(evidence)
+    notes = [aligned.remark] if aligned.remark and isinstance(aligned.remark.kind, Note) else []
+    obstacle = None if notes else aligned.remark
+    if not aligned.steps:
+        return Findings(replace(evidence, obstacle=obstacle))
+    have, want = subject.steps[: aligned.steps], control.steps[: aligned.steps]
+    if len(control.ranks) > 1 and not all(facts.group_size for facts in control.ranks):
+        replicas, control_replicas = [], []
+        obstacle = Remark(Obstacle.NO_PROCESS_GROUP, size=len(control.ranks))
+    else:
+        exceptions = find_exceptions(runs, want)
+        replicas, control_replicas = _replicas(have, exceptions), _replicas(want, exceptions)
+        obstacle = exceptions.obstacle or obstacle
+    wrong_anyway = bool(first_finding(replicas) and first_finding(control_replicas))
+    parity = _parity(runs, have, want, wrong_anyway)
+    evidence = replace(
+        evidence,
+        comparisons=parity.rows + replicas,
+        control_comparisons=control_replicas,
+        obstacle=parity.obstacle or obstacle,
+    )
+    return Findings(evidence, notes + parity.notes, parity.same_forward)
 
 
-def _rule_out_chance(found: Findings, runs: Runs, limits: Limits, dropout: bool) -> None:
+def _replicas(steps: Steps, exceptions: Exceptions) -> list[Comparison]:
+    left_out = {"unclear": exceptions.unclear, "reduced_later": exceptions.reduced_later}
+    return [r for n, ranks in enumerate(steps, 1) for r in compare_replicas(n, ranks, **left_out)]
+
+
+def _parity(runs: Runs, subject: Steps, control: Steps, wrong_anyway: bool) -> _Parity:
+    precision = against_control(subject)
+    if name := judge.first_unequal_start(subject, control, precision):
+        return _Parity(obstacle=Remark(Obstacle.UNEQUAL_START, name=name))
+    rows = judge.compare_runs(subject, control, precision)
+    if first_finding(rows) and wrong_anyway:
+        return _Parity()
+    if first_finding(rows) and any(step.conditions.low_precision for step in subject[-1]):
+        perturbed = runs.following("finding what bf16 reaches", low_precision_noise=True)
+        precision = replace(
+            precision, low_names=judge.low_precision_names(perturbed.steps, control, precision)
+        )
+        rows = judge.compare_runs(subject, control, precision)
+    if first_finding(rows):
+        return _explain(
+            _rule_out_chance(runs, subject, control, precision), subject, control, precision
+        )
+    return _Parity(rows, None if any(map(has_signal, control)) else Remark(Obstacle.NO_GRADIENTS))
+
+
+def _rule_out_chance(runs: Runs, subject: Steps, control: Steps, precision: Precision) -> _Parity:
     """Before compile is blamed: does the script repeat itself, and what does rounding do to it?"""
-    subject, control = found.subject.steps[: found.steps], found.control.steps
-    again = runs.launch("without compile again", follow=found.control, dropout=dropout)
-    differs = first_finding(between.compare_runs(again.steps[: found.steps], control, limits))
-    if differs or len(again.steps) < found.steps:
-        how = "the second did not get as far as the first"
-        if differs:
-            how = f"first in the {differs.kind} of {differs.name} at step {differs.step}"
-        found.rows = []
-        found.obstacle = (
-            f"Two runs without compile disagree with each other, {how}. The script draws from "
-            f"something that cannot be seeded from outside, or reads what an earlier run wrote."
-        )
-        return
-    jostled = [again.steps]
+    rounded = [runs.following("without compile again").steps]
+    differs = first_finding(judge.compare_runs(rounded[0], control, precision))
+    if differs or len(rounded[0]) < len(control):
+        return _Parity(obstacle=Remark(Obstacle.NOT_REPEATABLE, row=differs))
     for sign in (1, -1):
-        ran = runs.launch("with other rounding", follow=found.control, jostle=sign, dropout=dropout)
-        jostled.append(ran.steps)
-        found.rows = between.compare_runs(subject, control, limits, jostled)
-        if not (culprit := first_finding(found.rows)):
-            found.notes.append(
-                "The allowance is wider, because moving each layer's output by a rounding "
-                "changes the uncompiled run by as much."
-            )
-            return
-        if any(row.problem or row.error > _GROSS for row in found.rows if row.step == culprit.step):
-            return
+        rounded.append(runs.following("with other rounding", rounding_noise=sign).steps)
+        rows = judge.compare_runs(subject, control, precision, rounded)
+        if not (culprit := first_finding(rows)):
+            return _Parity(rows, notes=[Remark(Note.WIDER_ALLOWANCE, steps=[])])
+        if any(row.problem or row.error > _GROSS for row in rows if row.step == culprit.step):
+            break
+    return _Parity(rows)
+
+
+def _explain(parity: _Parity, subject: Steps, control: Steps, precision: Precision) -> _Parity:
+    """Runs that differ from the forward pass on may only have drawn other random numbers."""
+    if not (culprit := first_finding(parity.rows)):
+        return parity
+    have, want = subject[culprit.step - 1], control[culprit.step - 1]
+    if judge.same_forward(have, want, precision):
+        return replace(parity, same_forward=True)
+    if judge.may_draw_other_numbers(have, want):
+        return _Parity(obstacle=Remark(Obstacle.OTHER_RANDOM_NUMBERS))
+    return parity

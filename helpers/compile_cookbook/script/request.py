@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from ..errors import UsageError
-from ..settings import Settings
+from ..core.errors import UsageError
+from ..core.settings import Settings
 
 WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 600.0
 

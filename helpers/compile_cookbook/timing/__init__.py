@@ -1,5 +1,5 @@
 """How fast checked recipes run.
 
-The `referee` starts a `group` of ranks for each variant, and gives the groups turns on a `link`
-that it may shape. In a rank, `turns` runs the check's own training function with no observer.
+The `referee` starts a `group` of ranks for each variant, and gives the groups `turns` on a `link`
+that it may shape.
 """

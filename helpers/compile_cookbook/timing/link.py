@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 
+from ..core.timings import UNSHAPED
 from ..launch import network
-from .result import UNSHAPED
 
 
 class Link:

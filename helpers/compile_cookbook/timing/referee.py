@@ -2,15 +2,16 @@
 
 import math
 import random
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from ..core.settings import Settings
+from ..core.timings import OnLink, TimingData, Variant
+from ..launch.client import Launcher
 from ..launch.rank import report_status
 from ..launch.task import Task
-from ..settings import Settings
 from .group import Group
 from .link import Link
-from .result import OnLink, Timing, Variant
 
 _WARM_UP = 3  # Steps after the first. DDP rebuilds its buckets in the second.
 _TURN = 0.3  # Seconds that the baseline's turn lasts at least.
@@ -19,7 +20,7 @@ _TURN = 0.3  # Seconds that the baseline's turn lasts at least.
 def _start(
     variant: Variant,
     task: Task,
-    scratch: Path,
+    launcher: Launcher,
     settings: Settings,
     threads: int,
     cache: Path | None,
@@ -27,14 +28,23 @@ def _start(
     """With an empty `cache`, the ranks are started twice: the first time only to fill it."""
     directories = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache and cache / "triton"}
     environment = {name: str(path) for name, path in directories.items() if path}
-    arguments = variant.name, task, scratch, settings.world_size, threads, settings.timeout
+    start = partial(
+        Group,
+        variant.name,
+        task,
+        launcher,
+        ranks=settings.world_size,
+        threads=threads,
+        timeout=settings.timeout,
+        variables=environment,
+    )
     if cache:
         report_status(f"{variant.name}, with a cold cache")
-        group = Group(*arguments, environment)
+        group = start()
         variant.cold_seconds = round(max(group.ask("time", 1)), 2)
-        group.stop()
+        group.running.stop()
     report_status(f"{variant.name}, with a warm cache")
-    group = Group(*arguments, environment)
+    group = start()
     variant.warm_seconds = round(max(group.ask("time", 1)), 2)
     group.ask("time", _WARM_UP)
     group.ask("peak")
@@ -42,15 +52,24 @@ def _start(
 
 
 def referee(
-    timing: Timing, tasks: list[Task], scratch: Path, settings: Settings, threads: int, cold: bool
-) -> Timing:
+    timing: TimingData,
+    tasks: list[Task],
+    scratch: Path,
+    settings: Settings,
+    threads: int,
+    cold: bool,
+) -> TimingData:
     """Fills in `timing`, whose variants `tasks` run."""
     link = Link(settings.link_mbit if settings.device == "cpu" else 0)
+    # Its agents are this process's children, and share its network namespace.
+    launcher = Launcher(
+        use_gpus=settings.device == "cuda", new_interpreters=True, within=scratch
+    ).__enter__()
     entrants = []
     for number, (variant, task) in enumerate(zip(timing.variants, tasks, strict=True)):
         cache = scratch / f"cache-{number}" if cold and variant.graphs else None
         variant.links = [OnLink(name) for name in link.names]
-        entrants.append((variant, _start(variant, task, scratch, settings, threads, cache)))
+        entrants.append((variant, _start(variant, task, launcher, settings, threads, cache)))
     baseline = entrants[0][1]
     steps = math.ceil(_TURN / max(baseline.ask("time", 1)))
 
@@ -72,5 +91,5 @@ def referee(
         for variant, group in entrants:
             variant.on(name).trace = group.ask("trace")[0]
     if link.obstacle:
-        return replace(timing, notes=[f"The link is not shaped, because {link.obstacle}."])
+        timing.notes.append(f"The link is not shaped, because {link.obstacle}.")
     return timing

@@ -1,10 +1,10 @@
-"""A timed rank: it runs the check's training function, and trains when the referee says so."""
+"""A timed rank, which trains when the referee says so."""
 
 import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,46 +12,32 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.profiler import profile, record_function
 
-from .. import torch_private
-from ..job import Job
-from ..launch.worker import own_rank
-from ..observe.store import Run
-from ..plan import Plan
-from ..seeding import seed_all
+from ..core.timings import Span
 from . import trace
-from .result import Span
-
-CONNECTION = "COMPILE_COOKBOOK_REFEREE"  # The descriptor of this rank's line to the referee.
 
 Order = Literal["time", "trace", "all_reduce", "peak"]
 
 
-class _Unobserved:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.trained = 0  # Bytes.
-
-    def watch(self, model: nn.Module) -> None:
-        self.trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-
-    def _ignore(self, *_: object) -> None:
-        pass
-
-    begin_training = record = record_gradients = record_checkpoint = _ignore
+def open_pipes(folder: Path, rank: int) -> list[Connection]:
+    """The referee's orders to a rank, and the rank's answers. Neither side waits for the other."""
+    paths = [folder / f"rank{rank}.{name}" for name in ("orders", "answers")]
+    for path in paths:
+        with suppress(FileExistsError):
+            os.mkfifo(path)
+    return [Connection(os.open(path, os.O_RDWR)) for path in paths]
 
 
-class _TimedJob(Job):
-    """Its batches never run out. A step is whatever the loop does until it asks for the next."""
+class Turns:
+    """Batches that never run out. A step is whatever the loop does until it asks for the next."""
 
-    def __init__(self, plan: Plan, rank: int, referee: Connection) -> None:
-        self._unobserved, self._referee = _Unobserved(Run(plan.scratch, "timed")), referee
-        super().__init__(plan, plan.stages[0], rank, plan.claim_device(), self._unobserved)
-        self._data = itertools.cycle(
-            [plan.micro_batches(s, plan.data_rank(rank), self.device) for s in self._stage.steps]
-        )
+    def __init__(
+        self, folder: Path, rank: int, device: torch.device, steps: list[list[Any]]
+    ) -> None:
+        self._folder, self.device, self._data = folder, device, itertools.cycle(steps)
+        self._orders, self._answers = open_pipes(folder, rank)
+        self.gradient_bytes = 0
 
     def _clock(self, *, together: bool = False) -> float:
         if together and dist.is_initialized():
@@ -73,14 +59,14 @@ class _TimedJob(Job):
             with record_function(trace.STEP):
                 yield from next(self._data)
                 self._clock()
-        path = self.scratch / f"trace-{os.getpid()}.json"
+        path = self._folder / f"trace-{os.getpid()}.json"
         profiler.export_chrome_trace(str(path))
         events = json.loads(path.read_bytes())["traceEvents"]
         began = min(event["ts"] for event in events if event.get("name") == trace.STEP)
         return trace.spans([event for event in events if event.get("ts", 0) >= began])
 
     def _all_reduce(self) -> float:
-        gradients = torch.zeros(self._unobserved.trained // 4, device=self.device)
+        gradients = torch.zeros(self.gradient_bytes // 4, device=self.device)
         started = self._clock(together=True)
         if dist.is_initialized():
             dist.all_reduce(gradients)
@@ -99,7 +85,7 @@ class _TimedJob(Job):
 
     def batches(self) -> Iterator[tuple[Any, Any]]:
         while True:
-            order, steps = self._referee.recv()
+            order, steps = self._orders.recv()
             answer: object
             if order == "time":
                 answer = yield from self._time(steps)
@@ -107,13 +93,4 @@ class _TimedJob(Job):
                 answer = yield from self._trace()
             else:
                 answer = self._all_reduce() if order == "all_reduce" else self._peak()
-            self._referee.send(answer)
-
-
-def take_turns(train: Callable[[Job], object], plan: Plan) -> None:
-    rank, asked = own_rank(), plan.settings.optimize_ddp
-    torch_private.configure_compiler(optimize_ddp=asked, fallback_random=False)
-    job = _TimedJob(plan, rank, Connection(int(os.environ[CONNECTION])))
-    seed_all(plan.settings.seed, "rank", plan.data_rank(rank))
-    train(job)
-    raise RuntimeError("A timed function must train for as long as job.batches() goes on.")
+            self._answers.send(answer)

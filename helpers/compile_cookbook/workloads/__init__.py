@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from ..errors import UsageError, unknown
+from ..core.errors import UsageError, unknown
 from .real import MODELS
 from .transformer import small_transformer
 from .workload import Workload

@@ -1,0 +1,1 @@
+"""What the command line does: execute notebooks, sweep over them, and choose an exit status."""

@@ -1,0 +1,117 @@
+"""Executing one notebook through papermill, on this interpreter."""
+
+import json
+import logging
+import secrets
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import papermill
+import psutil
+from jupyter_client.kernelspec import KernelSpec
+from jupyter_client.manager import AsyncKernelManager
+
+from ..launch import scratch
+from ..launch.processes import is_alive, signal_and_wait, wait_until
+from ..report.progress import PROGRESS_FILE
+
+
+def _kernel_manager(directory: Path, owner: str) -> type[AsyncKernelManager]:
+    class OwnKernel(AsyncKernelManager):
+        """Ignores the user's `python3` kernel, which may belong to another environment, and talks
+        over sockets in a private directory, so that two runs cannot race for a port."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(transport="ipc", ip=str(directory / "k"), **options)
+            self.connection_file = str(directory / "kernel.json")
+
+        async def _async_interrupt_kernel(self) -> None:
+            """Shutdown starts with an interrupt, which an idle kernel may log as an error."""
+
+        @property
+        def kernel_spec(self) -> KernelSpec:
+            return KernelSpec(
+                argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+                env={PROGRESS_FILE: str(directory / "progress"), scratch.OWNER: owner},
+                language="python",
+            )
+
+    return OwnKernel
+
+
+def _stop_kernel(owner: str) -> None:
+    """Kill the kernel. Its agent then removes the ranks and their files, as after any crash."""
+    this = psutil.Process()
+    everything = this.children(recursive=True)
+    signal_and_wait(this.children(), signal.SIGKILL, 1.0)
+    if not wait_until(lambda: not any(map(is_alive, everything)), 5.0):
+        signal_and_wait(everything, signal.SIGKILL, 1.0)
+    scratch.remove_all(owner)  # The agent may not have got that far, or may not have started.
+
+
+def _first_error(output: Path) -> papermill.PapermillExecutionError | None:
+    """papermill reports the last, which may only follow from an earlier one."""
+    for index, cell in enumerate(json.loads(output.read_bytes())["cells"]):
+        for found in (o for o in cell.get("outputs", []) if o["output_type"] == "error"):
+            where = index, cell["execution_count"], "".join(cell["source"])
+            what = found["ename"], found["evalue"], found["traceback"]
+            return papermill.PapermillExecutionError(*where, *what)
+    return None
+
+
+def execute(
+    notebook: Path,
+    output: Path,
+    parameters: Mapping[str, object],
+    on_progress: Callable[[str], None],
+    *,
+    keep_going: bool = False,
+) -> Exception | None:
+    """Run `notebook` and save it as `output`, even if a cell fails. Returns the first error."""
+    logging.getLogger("papermill").setLevel(logging.ERROR)
+    stopped_by: list[Exception] = []
+    owner = secrets.token_hex(4)
+    # A socket's path is limited to about 100 bytes, which a long TMPDIR can use up.
+    short = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="kernel-", dir=short) as directory:
+
+        def work() -> None:
+            try:
+                papermill.execute_notebook(
+                    notebook,
+                    # papermill would read braces in a path as a template.
+                    str(output).replace("{", "{{").replace("}", "}}"),
+                    dict(parameters),
+                    kernel_name="python3",
+                    progress_bar=False,
+                    start_timeout=180,
+                    allow_errors=keep_going,
+                    kernel_manager_class=_kernel_manager(Path(directory), owner),
+                )
+            except Exception as error:
+                stopped_by.append(error)
+            finally:
+                done.set()
+
+        # In the main thread, papermill's client would take Ctrl-C for itself.
+        done = threading.Event()
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            while not done.wait(0.2):
+                line = ""
+                with suppress(FileNotFoundError):
+                    line = Path(directory, "progress").read_text(encoding="utf-8")
+                on_progress(line)
+        except BaseException:
+            _stop_kernel(owner)
+            done.wait(10)  # papermill saves what has run so far.
+            raise
+    if keep_going and stopped_by and isinstance(stopped_by[0], papermill.PapermillExecutionError):
+        return _first_error(output) or stopped_by[0]
+    return stopped_by[0] if stopped_by else None

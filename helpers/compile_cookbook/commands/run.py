@@ -1,0 +1,81 @@
+"""`compile-cookbook run`: execute a recipe, and tell the terminal what it finds as it goes."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from ..core.files import make_new_directory, write_new
+from ..core.timings import FOLDER
+from ..report.result import Result, Timing
+from .execute import execute
+from .recipes import Recipe
+from .status import Status, status_of_notebook
+
+_HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, not a terminal.
+
+
+class _Follower:
+    """Prints each result that appears in a directory."""
+
+    def __init__(self, console: Console, directory: Path, copy_to: Path | None) -> None:
+        self.console, self.directory, self.copy_to = console, directory, copy_to
+        self.results: dict[Path, Result] = {}
+        self.timings: set[Path] = set()
+        self.last_line = time.monotonic()
+
+    def catch_up(self) -> None:
+        new = set(self.directory.glob("*.json")) - self.results.keys()
+        for path in sorted(new, key=lambda path: path.stat().st_mtime):
+            result = self.results[path] = Result.load(path)
+            if self.copy_to:
+                self.copy_to.mkdir(parents=True, exist_ok=True)
+                write_new(self.copy_to / path.name, path.read_bytes())
+            if result.recommended:
+                heading, _, body = repr(result).partition("\n")
+                self.say(heading, "bold green" if result.verdict == "pass" else "bold red")
+                self.say(body)
+            else:
+                why = "" if result.verdict == "pass" else f"\n  {result.reason}"
+                self.say(f"{result} (a variant or trap){why}")
+        for path in set(self.directory.glob(f"{FOLDER}/*.json")) - self.timings:
+            self.timings.add(path)
+            self.say(repr(timing := Timing.load(path)))
+            if self.copy_to:
+                timing.save(self.copy_to)
+
+    def say(self, line: str, style: str | None = None) -> None:
+        self.console.print(line, style=style)
+        self.last_line = time.monotonic()
+
+
+def run_recipe(
+    recipe: Recipe, parameters: Mapping[str, object], out: Path, console: Console
+) -> Status:
+    settings = recipe.settings(parameters)
+    directory = make_new_directory(out / recipe.name)
+    follower = _Follower(console, directory, settings.results_dir)
+    values = {name: getattr(settings, name) for name in parameters}
+    follower.say(f"== {recipe.name}: {recipe.title}", "bold")
+    with console.status("starting") as spinner:
+
+        def on_progress(line: str) -> None:
+            follower.catch_up()
+            spinner.update(Text(line))
+            quiet_for = time.monotonic() - follower.last_line
+            if line and not console.is_terminal and quiet_for > _HEARTBEAT:
+                follower.say(f"... {line}")
+
+        output = directory / recipe.path.name
+        error = execute(recipe.path, output, {**values, "results_dir": str(directory)}, on_progress)
+    follower.catch_up()
+
+    results = list(follower.results.values())
+    status, problem = status_of_notebook(results, error, cuda_required=settings.device == "cuda")
+    if problem:
+        follower.say(problem, "red")
+    outcome = {Status.PASSED: "passed", Status.NOT_JUDGED: "could not be judged"}
+    follower.say(f"== {recipe.name} {outcome.get(status, 'failed')}. Results are in {directory}")
+    return status

@@ -1,0 +1,40 @@
+"""The command's exit status."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+from ..report.result import Result
+
+
+class Status(IntEnum):
+    PASSED = 0
+    FAILED = 1
+    USAGE = 2
+    NOT_JUDGED = 3
+
+
+def status_of(result: Result, *, cuda_required: bool) -> Status:
+    """Recommended recipes decide. What could not run counts only if a GPU was asked for."""
+    if result.verdict == "unsupported" and cuda_required:
+        return Status.NOT_JUDGED
+    if result.verdict == "pass" or not result.recommended:
+        return Status.PASSED
+    judged = result.verdict not in ("inconclusive", "unsupported")
+    return Status.FAILED if judged else Status.NOT_JUDGED
+
+
+def status_of_notebook(
+    results: list[Result], error: Exception | None, *, cuda_required: bool
+) -> tuple[Status, str]:
+    """With what stopped the notebook, unless that was a check whose result says so itself."""
+    statuses, problem = [status_of(r, cuda_required=cuda_required) for r in results], ""
+    kind = getattr(error, "ename", type(error).__name__)
+    if error and not (kind == "CheckFailed" and any(statuses)):
+        problem = f"The notebook stopped with {kind}: {getattr(error, 'evalue', error)}"
+        statuses.append(Status.USAGE if kind == "UsageError" else Status.FAILED)
+    return gravest(statuses) if statuses else Status.NOT_JUDGED, problem
+
+
+def gravest(statuses: Iterable[Status]) -> Status:
+    order = [Status.PASSED, Status.NOT_JUDGED, Status.USAGE, Status.FAILED]
+    return max(statuses, key=order.index, default=Status.PASSED)

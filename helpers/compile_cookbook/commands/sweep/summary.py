@@ -1,0 +1,101 @@
+"""A sweep's summary: a table, CSV and JUnit XML."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from rich.table import Table
+
+from ...core.files import write_atomic
+from ...report.result import Result
+from ..status import Status, status_of
+from .folder import Finished
+
+Rows = list[tuple[Finished, list[Result]]]
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def _status(cell: Finished, result: Result) -> Status:
+    return status_of(result, cuda_required=cell.parameters.get("device") == "cuda")
+
+
+def why(cell: Finished, results: list[Result]) -> str:
+    failing = (f"{result}. {result.reason}" for result in results if _status(cell, result))
+    return cell.problem or next(failing, "")
+
+
+def table(rows: Rows) -> Table:
+    drawn = Table("Cell", "Outcome", "Checks", "Seconds", "Why", box=None)
+    for column in drawn.columns:
+        column.overflow = "fold"
+    for cell, results in rows:
+        drawn.add_row(
+            cell.label, cell.outcome, str(len(results)), f"{cell.seconds:.0f}", why(cell, results)
+        )
+    return drawn
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value
+
+
+def _lines(rows: Rows, names: list[str]) -> Iterator[list[object]]:
+    yield ["recipe", *names, "outcome", "check", "recommended", "verdict", "reason", "seconds"]
+    for cell, results in rows:
+        start = [cell.recipe, *(cell.parameters.get(name, "") for name in names), cell.outcome]
+        for one in results:
+            yield [*start, one.name, one.recommended, one.verdict, one.reason, one.seconds]
+        if cell.problem:
+            yield [*start, "", "", "", cell.problem, cell.seconds]
+
+
+def to_csv(rows: Rows) -> str:
+    names = list(dict.fromkeys(name for cell, _ in rows for name in cell.parameters))
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, line) for line in _lines(rows, names))
+    return text.getvalue()
+
+
+def _case(
+    suite: ElementTree.Element, name: str, seconds: float, mark: str | None, message: str
+) -> None:
+    label, message = suite.attrib["name"], _NOT_XML.sub("?", message)
+    case = ElementTree.SubElement(suite, "testcase", classname=label, name=_NOT_XML.sub("?", name))
+    case.set("time", str(seconds))
+    if mark:
+        ElementTree.SubElement(case, mark, message=message).text = message
+    else:
+        ElementTree.SubElement(case, "system-out").text = message
+
+
+def to_junit(rows: Rows) -> str:
+    """A suite for each cell. A trap is no failure, and what could not be judged is skipped."""
+    root = ElementTree.Element("testsuites")
+    for cell, results in rows:
+        suite = ElementTree.SubElement(root, "testsuite", name=_NOT_XML.sub("?", cell.label))
+        suite.set("time", str(cell.seconds))
+        for result in results:
+            status = _status(cell, result)
+            skipped = status == Status.NOT_JUDGED or result.verdict == "unsupported"
+            mark = "failure" if status == Status.FAILED else "skipped" if skipped else None
+            _case(suite, result.name, result.seconds, mark, f"{result.verdict}: {result.reason}")
+        if cell.problem:
+            mark = "skipped" if cell.status == Status.NOT_JUDGED else "error"
+            _case(suite, "notebook", cell.seconds, mark, cell.problem)
+    counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+    for element in (root, *root):
+        for attribute, tag in counted.items():
+            element.set(attribute, str(len(list(element.iter(tag)))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def write(rows: Rows, root: Path) -> None:
+    write_atomic(root / "summary.csv", to_csv(rows).encode(errors="replace"))
+    write_atomic(root / "junit.xml", to_junit(rows).encode())

@@ -1,0 +1,1 @@
+"""Settings, topology, recordings and results. Nothing here imports the rest of the project."""

@@ -1,0 +1,131 @@
+"""What a run leaves for the judge. Recipes, scripts and the reference all use this format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from .results import Failure, RankFacts, Remark
+from .topology import Layout
+
+if TYPE_CHECKING:  # The command line reads results without waiting for torch.
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """How one run differs from a plain launch."""
+
+    name: str
+    compiled: bool = False
+    follow: str | None = None  # After each step, take on the weights that this other run had.
+    follow_gradients: bool = False  # Give the optimizer its gradients too, after recording ours.
+    dropout: bool = True
+    # Each of these serves one extra run of a script. docs/check.md says when it is made.
+    rounding_noise: int = 0  # Its sign.
+    low_precision_noise: bool = False
+    watch_exchanges: bool = False
+    nonzero_lr: bool = False
+    negate_rank: int | None = None  # This rank's optimizer gets its gradients negated.
+
+
+class Values(Protocol):
+    """A tensor on disk or in memory. Two that compare equal hold the same bits."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def load(self) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    tensor: Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def load(self) -> Tensor:
+        return self.tensor
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    values: Values | None  # This rank's shard. None for a gradient that is None.
+    layout: Layout
+
+
+Table = Mapping[str, TensorRecord]  # By name in the plain model.
+
+
+def in_memory(tensors: Mapping[str, Tensor | None]) -> Table:
+    return {
+        name: TensorRecord(None, Layout(()))
+        if tensor is None
+        else TensorRecord(InMemory(tensor), Layout(tuple(tensor.shape)))
+        for name, tensor in tensors.items()
+    }
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What else was true of a step, for choosing an allowance and for naming a cause."""
+
+    device: str = "unknown"
+    gpu: str | None = None
+    float32_flags: Mapping[str, str] = field(default_factory=dict)
+    tf32: bool = False  # One of those flags applies to a layer of the model.
+    broadcasts_buffers: bool = False  # DDP sends rank 0's to the others before a forward pass.
+    sync_was_off: bool = False  # In DDP's last forward pass.
+    has_sparse_embedding: bool = False
+    memory_budget: float = 1.0
+    # Of every graph compiled so far, whether or not it trained.
+    backends: Sequence[str] = ()
+    low_precision: str = ""  # Such as bf16.
+    leaves_autocast: bool = False
+    # Of this step's graphs.
+    drew_random: bool = False
+    compiled_update: bool = False
+    # Of its communication.
+    collectives: int = 0  # Since the run began.
+    optimizer_communicated: bool = False
+    exchanged_activations: bool = False  # Known only under RunSpec.watch_exchanges.
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step on one rank."""
+
+    loss: float | None = None  # An early pipeline stage has none.
+    gradients: Table = field(default_factory=dict)
+    weights: Table = field(default_factory=dict)  # After the step, of the parameters it updated.
+    before: Table = field(default_factory=dict)  # Before it, of every trainable parameter.
+    buffers: Table = field(default_factory=dict)
+    # An optimizer such as LBFGS evaluates its closure more than once.
+    later_gradients: Sequence[Table] = ()
+    closure_losses: Sequence[float | None] = ()
+    backward_passes: int = 0  # Since the run began.
+    random_state: Sequence[bytes] = ()  # Of torch's generators.
+    conditions: Conditions = Conditions()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The plain model's weights after loading a run's checkpoint, or why that failed."""
+
+    step: int
+    weights: Table
+    problem: Remark | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One run."""
+
+    steps: list[list[Step]] = field(default_factory=list)  # [step - 1][rank], while all recorded.
+    ranks: list[RankFacts] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)  # The root cause first.
+    timed_out: bool = False
+    backends: list[str] = field(default_factory=list)  # Also of a compile that failed.

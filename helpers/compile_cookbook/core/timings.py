@@ -1,0 +1,102 @@
+"""The result of a timing as plain data. docs/results.md describes each field."""
+
+import statistics
+from dataclasses import dataclass, field
+from typing import Literal
+
+FOLDER = "timings"  # Under results_dir, whose own JSON files are all results of checks.
+UNSHAPED = "unshaped"
+
+Lane = Literal["forward", "backward", "optimizer", "collective"]
+
+
+@dataclass(frozen=True)
+class Span:
+    lane: Lane
+    start: float  # Milliseconds into the step.
+    end: float
+
+
+@dataclass
+class OnLink:
+    """One variant on one link."""
+
+    link: str
+    seconds: list[float] = field(default_factory=list)  # For a step, in each round.
+    trace: list[Span] = field(default_factory=list)  # Of one step on rank 0.
+
+    @property
+    def hidden_share(self) -> float | None:
+        """How much of the time spent in collectives ran beside the backward pass."""
+        collectives = [span for span in self.trace if span.lane == "collective"]
+        backward = [span for span in self.trace if span.lane == "backward"]
+        if not (backward and (total := sum(span.end - span.start for span in collectives))):
+            return None
+        shared = (min(a.end, b.end) - max(a.start, b.start) for a in collectives for b in backward)
+        return sum(length for length in shared if length > 0) / total
+
+
+@dataclass
+class Variant:
+    name: str
+    verdict: str  # Of its check.
+    graphs: int
+    cold_seconds: float | None = None  # The first step, with an empty compile cache.
+    warm_seconds: float = 0.0
+    peak_bytes: int = 0
+    links: list[OnLink] = field(default_factory=list)
+
+    def on(self, link: str) -> OnLink:
+        return next(found for found in self.links if found.link == link)
+
+
+@dataclass(repr=False)
+class TimingData:
+    """Variants that took turns. The first is the baseline."""
+
+    name: str
+    recipe: str
+    world_size: int
+    backend: str
+    device: str
+    dist_backend: str
+    model: str
+    precision: str
+    batch_size: int
+    hardware: str
+    versions: dict[str, str]
+    bound: str | None = None  # The variant that does not communicate.
+    variants: list[Variant] = field(default_factory=list)
+    all_reduce: list[OnLink] = field(default_factory=list)  # Of every gradient, with no compute.
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def links(self) -> list[str]:
+        return [found.link for found in self.all_reduce]
+
+    def variant(self, name: str) -> Variant:
+        return next(found for found in self.variants if found.name == name)
+
+    def speed(self, name: str, link: str, against: str | None = None) -> list[float]:
+        """For each round, how many times as fast `name` was as the baseline, or as `against`."""
+        other = self.variant(against) if against else self.variants[0]
+        pairs = zip(other.on(link).seconds, self.variant(name).on(link).seconds, strict=True)
+        return [theirs / own for theirs, own in pairs]
+
+    def communication(self, link: str) -> float | None:
+        """The time of the all-reduce alone, over the time of a step with no communication."""
+        if self.bound is None:
+            return None
+        alone = next(found for found in self.all_reduce if found.link == link)
+        step = self.variant(self.bound).on(link)
+        return statistics.median(alone.seconds) / statistics.median(step.seconds)
+
+
+def quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
+
+
+def spread(values: list[float]) -> str:
+    low, median, high = quartiles(values)
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"

@@ -1,0 +1,151 @@
+"""Private torch APIs. The only other uses are in observe/dynamo.py and observe/adapters.py.
+
+Imports are local: most callers of this package never need Dynamo.
+"""
+
+import importlib
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+# The attribute under which each wrapper keeps the module that it wraps.
+WRAPPED_UNDER = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+    "_FabricModule": "_forward_module",
+    "DeepSpeedEngine": "module",
+}
+
+_PRELOAD = (
+    "torch._dynamo.backends.distributed",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.tensor.experimental",
+    "torch.export._trace",
+    "torch.fx.experimental.validator",
+    "sympy.tensor.tensor",
+)
+
+
+def preload_compiler() -> None:
+    """Import what a first compile would, without compiling anything."""
+    for name in _PRELOAD:
+        with suppress(ImportError):
+            importlib.import_module(name)
+    torch.compiler.list_backends()
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def compile_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
+
+
+def optimize_ddp_modes() -> tuple[str, ...]:
+    from torch._dynamo.utils import _ddp_optimization_mode
+
+    return tuple(_ddp_optimization_mode)
+
+
+def current_optimize_ddp() -> bool | str:
+    return importlib.import_module("torch._dynamo.config").optimize_ddp
+
+
+def configure_compiler(*, optimize_ddp: bool | str | None, fallback_random: bool) -> None:
+    config: Any = importlib.import_module("torch._dynamo.config")
+    if optimize_ddp is not None:
+        config.optimize_ddp = optimize_ddp
+    if fallback_random:
+        config = importlib.import_module("torch._inductor.config")
+        config.fallback_random = True
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def compiled_methods(module: nn.Module) -> list[str]:
+    """Methods that were replaced by compiled ones on this instance, as Lightning's Trainer does."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, FunctionType) and hasattr(value, "_torchdynamo_orig_callable")
+        if not name.startswith("_")
+    ]
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def tensor_attributes(module: nn.Module) -> list[str]:
+    """Its parameters, and the plain tensors that a wrapper may have put in their place."""
+    plain = (name for name, value in vars(module).items() if isinstance(value, Tensor))
+    return [*vars(module)["_parameters"], *plain]
+
+
+def is_constructed(module: nn.Module) -> bool:
+    return {"_parameters", "_modules"} <= vars(module).keys()
+
+
+def is_compilers_own(module: nn.Module) -> bool:
+    kind = type(module)
+    inside = kind.__module__.startswith(("torch._dynamo", "torch._functorch", "torch._inductor"))
+    return inside and kind.__name__ not in WRAPPED_UNDER
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep Dynamo from starting in `function`, but not in what it calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def activation_memory_budget() -> float:
+    return importlib.import_module("torch._functorch.config").activation_memory_budget
+
+
+def collectives_so_far() -> int:
+    """In all of this process's groups."""
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_compiled_autograd() -> bool:
+    return importlib.import_module("torch._dynamo.compiled_autograd").in_compiled_autograd_region
+
+
+def held_tensor(module: nn.Module, name: str) -> object:
+    """What `module.name` is right now, without waking a wrapper's `__getattr__`."""
+    return module.__dict__.get(name, module._parameters.get(name))
+
+
+def reducer_buckets(ddp: Any) -> list[list[Tensor]]:
+    """The parameters of each all-reduce of the last step. The Python reducer has no buckets."""
+    if ddp._use_python_reducer:
+        return []
+    return [list(bucket.parameters()) for bucket in ddp.reducer._get_zeros_like_grad_buckets()]

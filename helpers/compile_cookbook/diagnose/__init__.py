@@ -1,0 +1,1 @@
+"""From a failed check to its cause and its fix."""

@@ -1,0 +1,197 @@
+"""Kinds of fault that have a known fix. Each `entry` is a heading of the troubleshooting page."""
+
+import re
+from dataclasses import dataclass
+
+from ..core.recording import Recording
+from ..core.results import Comparison
+from ..judge.decide import Decision, Evidence
+from ..judge.replicas import started_apart
+
+PAGE = "docs/troubleshooting.md"
+
+
+@dataclass(frozen=True)
+class Fault:
+    entry: str
+    fix: str
+
+
+BY_MESSAGE = {
+    r"'(float|int|bool)' object has no attribute 'meta'": Fault(
+        "float-object-has-no-attribute-meta",
+        "DDPOptimizer cannot pass a Python number between its pieces. Compile with dynamic=False, "
+        "or set torch._dynamo.config.optimize_ddp = False.",
+    ),
+    r"guessed its metadata incorrectly": Fault(
+        "we-guessed-its-metadata-incorrectly",
+        "Inside the compiled code, detach every DTensor output that the loss does not use.",
+    ),
+    r"expect_autograd_hooks_": Fault(
+        "expect_autograd_hooks_-internal-assert-failed",
+        "With static_graph=True, keep the first micro-batch of the run out of no_sync(), or drop "
+        "static_graph.",
+    ),
+    r"Expected to have finished reduction": Fault(
+        "expected-to-have-finished-reduction-in-the-prior-iteration",
+        "Some parameter got no gradient. Pass find_unused_parameters=True to DDP, or freeze it.",
+    ),
+    r"First bucket should be smaller": Fault(
+        "first-bucket-should-be-smallerequal-to-other-buckets", "Give DDP bucket_cap_mb=1 or more."
+    ),
+    r"not compatible with C\+\+ DDP Reducer": Fault(
+        "compiled-autograd-is-not-compatible-with-c-ddp-reducer",
+        'Set torch._dynamo.config.optimize_ddp = "python_reducer" before DDP(...).',
+    ),
+    r"^Unsupported.*(set_runtime_stats_and_log|_pre_forward.*distributed\.py)": Fault(
+        "unsupported-method-call-set_runtime_stats_and_log",
+        "Compile inside the wrapper: DDP(torch.compile(model, fullgraph=True)).",
+    ),
+    r"^Unsupported.*disable.*fsdp": Fault(
+        "call-to-torch_dynamodisable",
+        "FSDP's hooks break the graph. Ask for fullgraph=True for each block, not for the model.",
+    ),
+    r"FSDP with use_orig_params": Fault(
+        "fsdp-with-use_orig_paramsfalse", "Give FSDP use_orig_params=True."
+    ),
+    r"already managed by another FSDP group": Fault(
+        "shared-with-a-parameter-already-managed-by-another-fsdp-group",
+        "Keep the modules that share a weight in one fully_shard group.",
+    ),
+    r"_foreach_\S+ got mixed torch.Tensor and DTensor": Fault(
+        "got-mixed-torchtensor-and-dtensor",
+        "Give the optimizer one group for DTensors and one for plain tensors.",
+    ),
+    r"Cannot distribute a DTensor with device mesh": Fault(
+        "cannot-distribute-a-dtensor-with-device-mesh",
+        "Call parallelize_module before fully_shard.",
+    ),
+    r"Mixing fake modes NYI": Fault(
+        "mixing-fake-modes-nyi", "Compile the blocks, and leave a parallelized embedding outside."
+    ),
+    r"(Unexpected|Missing) key.*_orig_mod\.": Fault(
+        "_orig_mod-in-the-keys-of-a-checkpoint",
+        "Save and load with torch.distributed.checkpoint.state_dict's get_model_state_dict and "
+        "set_model_state_dict, or compile in place with model.compile().",
+    ),
+    r"unexpected keyword argument 'num_items_in_batch'": Fault(
+        "unexpected-keyword-argument-num_items_in_batch",
+        "Give Trainer the plain model, and set torch_compile=True in its arguments.",
+    ),
+}
+
+SKIPPED_COLLECTIVE = Fault(
+    "training-hangs-with-no-error",
+    "A rank is waiting in a collective that the others have not reached. Move every barrier, "
+    "all-reduce and forward pass of a wrapped model out of code that only some ranks run.",
+)
+SLOW_COMPILE = Fault("training-hangs-with-no-error", "It was still compiling. Raise the timeout.")
+STARTED_APART = Fault(
+    "replicas-start-with-different-weights",
+    "Seed every rank alike before the model is built, or broadcast its weights from rank 0.",
+)
+SYNC_TOO_LATE = Fault(
+    "ranks-drift-apart-with-gradient-accumulation",
+    "DDP decides in the forward pass whether to all-reduce. Put no_sync() around both passes of "
+    "every micro-batch but the last, or set require_backward_grad_sync before the forward pass.",
+)
+NOT_REDUCED = Fault(
+    "gradients-are-not-synchronised-between-ranks",
+    "Nothing averages this gradient over the ranks. Put its module inside DDP or FSDP, and call "
+    "the wrapper, not the module in it.",
+)
+REDRAWN_MASK = Fault(
+    "wrong-gradients-with-activation_memory_budget-and-dropout",
+    "The backward pass draws new random numbers. Leave activation_memory_budget at 1.0, and save "
+    "memory with torch.utils.checkpoint, which replays them.",
+)
+BACKWARD_AUTOCAST = Fault(
+    "a-float32-region-gets-bf16-gradients-under-compile",
+    'Set torch._functorch.config.backward_pass_autocast = "off" before compiling.',
+)
+SHARED_SPARSE_GRADIENT = Fault(
+    "a-sparse-embedding-shrinks-other-gradients-without-compile",
+    "Here it is the run without compile that is wrong: DDP divides a sparse gradient in place, and "
+    "other layers share its memory. Multiply the embedding's output by 1.",
+)
+ZERO_FOR_NONE = Fault(
+    "an-unused-head-decays-under-compile",
+    "An output that the loss ignores gives its weights zeros where eager gives None. Do not return "
+    "it, or freeze those weights.",
+)
+COMPILED_ELSEWHERE = Fault(
+    "only-validation-is-compiled",
+    "Graphs were compiled, but training does not go through them. Call what torch.compile returned "
+    "in the training loop, or compile in place with model.compile().",
+)
+NO_FRAME = Fault(
+    "torchcompile-does-nothing",
+    "Compile before wrapping, as in DDP(torch.compile(model)), and call the result in training.",
+)
+NEVER_COMPILED = Fault(
+    "torchcompile-does-nothing",
+    "Call torch.compile and train with what it returns, and make sure that TORCHDYNAMO_DISABLE and "
+    "TORCH_COMPILE_DISABLE are not set.",
+)
+
+
+def recognise(decision: Decision, evidence: Evidence, *, same_forward: bool) -> Fault | None:
+    """`same_forward` says that the two runs' losses agree at the step of a mismatch."""
+    if decision.verdict == "error":
+        first = decision.failures[0]
+        text = " ".join(f"{first.summary} {first.story}".split())
+        return next((f for pattern, f in BY_MESSAGE.items() if re.search(pattern, text)), None)
+    if decision.verdict == "timeout":
+        return _hang([failure.story.partition("\n\n")[0] for failure in decision.failures])
+    if decision.verdict == "not_compiled":
+        return _not_compiled(evidence.subject, decision.eager_ranks[0])
+    if decision.culprit and evidence.control:
+        return _mismatch(decision.culprit, evidence, evidence.control, same_forward)
+    return None
+
+
+def _hang(stacks: list[str]) -> Fault | None:
+    if any(re.search(r"convert_frame\.py|_inductor/compile_fx\.py", stack) for stack in stacks):
+        return SLOW_COMPILE
+    innermost = [stack.splitlines()[1:3] for stack in stacks]
+    waiting = r"distributed_c10d\.py|parallel/distributed\.py|_engine_run_backward|collectives\.py"
+    places = {stack.partition("\n")[2] for stack in stacks}
+    # Ranks that all wait, but in different places. One that is merely slow is no such fault.
+    stuck = all(re.search(waiting, "".join(lines)) for lines in innermost if lines)
+    return SKIPPED_COLLECTIVE if stuck and len(places) > 1 else None
+
+
+def _not_compiled(subject: Recording, rank: int) -> Fault:
+    breaks = subject.ranks[rank].breaks
+    if any("use_orig_params" in found.reason for found in breaks):
+        return BY_MESSAGE["FSDP with use_orig_params"]
+    if any(step.conditions.backends for step in subject.steps[-1]):
+        return COMPILED_ELSEWHERE
+    return NO_FRAME if breaks else NEVER_COMPILED
+
+
+def _mismatch(
+    culprit: Comparison, evidence: Evidence, control: Recording, same_forward: bool
+) -> Fault | None:
+    have, want = (run.steps[culprit.step - 1][culprit.rank] for run in (evidence.subject, control))
+    if culprit.kind == "replica":
+        if started_apart(control.steps):
+            return STARTED_APART
+        held = want.before.get(culprit.name)
+        if not (held and any(row.failed for row in evidence.control_comparisons)):
+            return None
+        if held.layout.wrapper == "DDP" and want.conditions.sync_was_off:
+            return SYNC_TOO_LATE
+        return None if held.layout.wrapper == "DTensor" else NOT_REDUCED
+    if culprit.kind == "update":
+        own, eager = (step.gradients.get(culprit.name) for step in (have, want))
+        return ZERO_FOR_NONE if own and own.values and eager and not eager.values else None
+    if culprit.kind == "gradient" and same_forward:
+        seen = have.conditions
+        if seen.has_sparse_embedding and round(culprit.scale or 0, 2) == len(control.ranks):
+            return SHARED_SPARSE_GRADIENT
+        if seen.drew_random and seen.memory_budget < 1:
+            return REDRAWN_MASK
+        if seen.low_precision and seen.leaves_autocast:
+            return BACKWARD_AUTOCAST
+    return None

@@ -1,0 +1,143 @@
+"""How far rounding alone can take each tensor."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..core.recording import Step
+from .assemble import Whole
+from .measure import Tolerance, distance, pooled_rms, relative
+
+# Two honest computations round differently, so one may be this many times further off than another.
+MARGIN = 4.0
+# An update smaller than this many roundings of its weight is measured against that many instead.
+_UPDATE_ROUNDINGS = 64
+_WEIGHT_ROUNDINGS = 2  # Between two optimizers that had the same gradients.
+_SAME_KERNELS = {"eager", "aot_eager"}  # Any other backend makes kernels that round elsewhere.
+
+Sizes = Mapping[str, tuple[float, int]]  # Each tensor's RMS and number of elements.
+
+
+@dataclass(frozen=True)
+class Limits:
+    floor: float  # The least allowance.
+    cap: float  # Past this allowance a gross fault could hide, so nothing is judged.
+    least_size: float  # A tensor's size is at least this share of the RMS of all of its kind.
+
+
+FULL_PRECISION = Limits(floor=5e-5, cap=0.1, least_size=1e-2)
+LOW_PRECISION = Limits(floor=1e-2, cap=0.3, least_size=1e-1)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Which limits apply to which tensor. A float32 tensor keeps its own beside a bf16 one."""
+
+    all_low: bool = False
+    low_names: frozenset[str] = frozenset()
+    full: Limits = FULL_PRECISION
+    low: Limits = LOW_PRECISION
+    zero: float = 1e-10  # Under this share of the whole, an expected tensor is a true zero.
+
+    def of(self, name: str) -> Limits:
+        return self.low if self.all_low or name in self.low_names else self.full
+
+
+def makes_kernels(steps: Sequence[Sequence[Step]]) -> bool:
+    return any(not set(s.conditions.backends) <= _SAME_KERNELS for ranks in steps for s in ranks)
+
+
+def against_control(steps: Sequence[Sequence[Step]]) -> Precision:
+    """For a run that is compared with another float32 run, with no calibration."""
+    every = [step for ranks in steps for step in ranks]
+    records = (item for step in every for item in [*step.weights.items(), *step.buffers.items()])
+    types = ((name, record.values.dtype) for name, record in records if record.values)
+    low = frozenset(name for name, dtype in types if dtype.is_floating_point and dtype.itemsize < 4)
+    found = Precision(any(step.conditions.tf32 for step in every), low, zero=1e-5)
+    if not makes_kernels(steps):
+        return found
+    return replace(found, full=replace(found.full, floor=2e-4), low=replace(found.low, floor=5e-2))
+
+
+def sizes_of(tensors: Mapping[str, Whole]) -> Sizes:
+    """Of the tensors that rounding can touch: not counters, and not masks that hold -inf."""
+    real = {
+        n: t
+        for n, t in tensors.items()
+        if t.dtype and (t.dtype.is_floating_point or t.dtype.is_complex)
+    }
+    return {name: (t.rms, t.numel) for name, t in real.items() if math.isfinite(t.rms)}
+
+
+def floored_sizes(sizes: Sizes, precision: Precision) -> dict[str, float]:
+    """Each tensor's RMS, but never a vanishing share of all."""
+    whole = pooled_rms(sizes.values())
+    return {n: max(size, precision.of(n).least_size * whole) for n, (size, _) in sizes.items()}
+
+
+def reference_sizes(sizes: Sizes, precision: Precision) -> dict[str, float]:
+    """`floored_sizes`, except that a true zero takes the size of all.
+
+    The gradient of an attention key bias, or of a bias before BatchNorm, is terms that cancel. What
+    remains depends on the order of the sum, and scales with the terms.
+    """
+    whole, floored = pooled_rms(sizes.values()), floored_sizes(sizes, precision)
+    zero = precision.zero * whole
+    return {name: whole if size < zero else floored[name] for name, (size, _) in sizes.items()}
+
+
+def tolerances(
+    sizes: Mapping[str, float], rounding: Mapping[str, float], precision: Precision
+) -> dict[str, Tolerance]:
+    """`rounding` is how far each tensor moved when it was merely rounded in another way.
+
+    A tensor of a few elements can round well by luck, so none gets less than the median of those
+    at its precision.
+    """
+    errors = {name: relative(rounding.get(name, 0.0), size) for name, size in sizes.items()}
+    found = {}
+    for limits in {precision.of(name) for name in sizes}:
+        names = [name for name in sizes if precision.of(name) == limits]
+        typical = statistics.median_low(errors[name] for name in names)
+        for name in names:
+            allowance = max(limits.floor, MARGIN * max(errors[name], typical))
+            judgeable = allowance <= limits.cap and math.isfinite(sizes[name])
+            found[name] = Tolerance(sizes[name], allowance, judgeable)
+    return found
+
+
+def gap(one: Whole | None, other: Whole | None) -> float:
+    """Their distance, or 0 where there is none to measure."""
+    if not (one and other) or one == other or one.layout.shape != other.layout.shape:
+        return 0.0
+    first, second = one.load(), other.load()
+    return 0.0 if first is None or second is None else distance(first, second)
+
+
+def _resolution(weight: Whole) -> float:
+    dtype = weight.dtype
+    return torch.finfo(dtype).eps * weight.rms if dtype and dtype.is_floating_point else 0.0
+
+
+def calibrated_updates(
+    before: Mapping[str, Whole], exact: Mapping[str, Whole], rounded: Mapping[str, Whole]
+) -> dict[str, Tolerance]:
+    """An update's size is how far the weight should move."""
+    moves = {name: (gap(before[name], weight), weight.numel) for name, weight in exact.items()}
+    sizes = floored_sizes(moves, Precision())
+    sizes = {n: max(size, _UPDATE_ROUNDINGS * _resolution(before[n])) for n, size in sizes.items()}
+    return tolerances(sizes, {name: gap(rounded[name], exact[name]) for name in exact}, Precision())
+
+
+def followed_updates(
+    before: Mapping[str, Whole], after: Mapping[str, Whole], compiled: bool
+) -> dict[str, Tolerance]:
+    """For two optimizers with equal gradients. A compiled one may compute in bf16, as Muon does."""
+    allowance, found = 5e-2 if compiled else FULL_PRECISION.floor, {}
+    for name, weight in after.items():
+        size = gap(before.get(name), weight) + _WEIGHT_ROUNDINGS * _resolution(weight) / allowance
+        found[name] = Tolerance(size, allowance, math.isfinite(size))
+    return found

@@ -1,0 +1,109 @@
+"""Comparing a whole run with the run without compile, where there is no one-process reference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..core.recording import Recording, Step
+from ..core.results import Comparison, Note, Obstacle, Remark
+from ..core.topology import Topology
+from .allowance import Precision, floored_sizes, gap, makes_kernels, sizes_of
+from .assemble import assemble, seen_from
+from .compare import Expected, Ranks, compare_step, compare_updates, reached_by_low_precision
+from .measure import pooled_rms
+
+Steps = Sequence[Ranks]
+
+
+@dataclass(frozen=True)
+class Alignment:
+    steps: int  # How many both runs took on the same batches.
+    remark: Remark | None = None  # An obstacle, or a note.
+
+
+def align(subject: Recording, control: Recording) -> Alignment:
+    for done, (have, want) in enumerate(zip(subject.steps, control.steps, strict=False)):
+        if [s.weights.keys() for s in have] != [s.weights.keys() for s in want]:
+            return Alignment(0, Remark(Obstacle.OTHER_PARAMETERS, step=done + 1))
+        if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
+            kind = Note.STEPS_LEFT_OUT if done else Obstacle.SKIPPED_STEP
+            return Alignment(done, Remark(kind, step=done + 1))
+    compiled, eager = len(subject.steps), len(control.steps)
+    if not (compiled and eager):
+        where = " in one of the runs" if compiled or eager else ""
+        return Alignment(0, Remark(Obstacle.NO_STEP, where=where))
+    if compiled != eager:
+        return Alignment(
+            min(compiled, eager), Remark(Obstacle.UNEQUAL_STEPS, compiled=compiled, eager=eager)
+        )
+    return Alignment(eager)
+
+
+def _loss_scale(ranks: Ranks) -> float:
+    """What a relative change of the weights does to the loss. A policy loss can start at zero."""
+    gradients, weights = (
+        sizes_of(seen_from(0, assemble([getattr(step, table) for step in ranks]))).values()
+        for table in ("gradients", "weights")
+    )
+    return pooled_rms(gradients) * math.sqrt(sum(n for _, n in gradients)) * pooled_rms(weights)
+
+
+def _expectations(
+    control: Steps, precision: Precision, rounded: Sequence[Steps] = ()
+) -> Iterator[Expected]:
+    size = _loss_scale(control[0])
+    for index, ranks in enumerate(control):
+        size = max([size, *(abs(s.loss) for s in ranks if s.loss and math.isfinite(s.loss))])
+        others = [steps[index] for steps in rounded if index < len(steps)]
+        yield Expected(index + 1, Topology(len(ranks)), ranks, precision, size, others)
+
+
+def compare_runs(
+    run: Steps, control: Steps, precision: Precision, rounded: Sequence[Steps] = ()
+) -> list[Comparison]:
+    """`rounded` are the control with other rounding, and widen the allowance."""
+    rows = []
+    for ranks, expected in zip(run, _expectations(control, precision, rounded), strict=False):
+        uncalibrated = Expected(expected.number, expected.topology, expected.ranks, precision, 0.0)
+        rows += compare_step(ranks, expected) + compare_updates(ranks, uncalibrated)
+    return rows
+
+
+def low_precision_names(perturbed: Steps, control: Steps, precision: Precision) -> frozenset[str]:
+    """`perturbed` is the control with every 16-bit value moved by a rounding."""
+    pairs = zip(perturbed, _expectations(control, precision), strict=False)
+    return precision.low_names.union(*(reached_by_low_precision(*pair) for pair in pairs))
+
+
+def first_unequal_start(run: Steps, control: Steps, precision: Precision) -> str | None:
+    """A parameter that the two runs did not even begin with alike."""
+    tables = [assemble([step.before for step in steps[0]]) for steps in (run, control)]
+    for rank in range(len(run[0])):
+        have, want = (seen_from(rank, table) for table in tables)
+        if have != want:
+            for name, size in floored_sizes(sizes_of(want), precision).items():
+                if gap(have.get(name), want[name]) > precision.of(name).floor * size:
+                    return name
+    return None
+
+
+def same_forward(have: Ranks, want: Ranks, precision: Precision) -> bool:
+    """Whether the losses agree closely. Another dropout mask can move a loss by very little."""
+    tolerance = precision.of("loss").floor / 50
+    losses = [(a.loss, b.loss) for a, b in zip(have, want, strict=True) if b.loss is not None]
+    return bool(losses) and all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in losses)
+
+
+def drew_other_numbers(have: Ranks, want: Ranks) -> bool:
+    """Whether compiled code drew from torch's generator where eager did not, as for `np.random`."""
+
+    def apart(one: Step, other: Step) -> bool:
+        return one.conditions.drew_random and one.random_state != other.random_state
+
+    return any(map(apart, have, want))
+
+
+def may_draw_other_numbers(have: Ranks, want: Ranks) -> bool:
+    """Inductor may also lay a tensor out differently, and the same numbers make another mask."""
+    drew = any(step.conditions.drew_random for step in have)
+    return drew_other_numbers(have, want) or (drew and makes_kernels([have]))

@@ -1,0 +1,155 @@
+"""What this machine has, and whether it can carry a request."""
+
+import os
+import platform
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from ..core.errors import UsageError
+from ..core.settings import Settings
+
+_RANK_BYTES = 600 * 2**20  # A rank that has imported torch and compiled a small model.
+_RANKS_PER_CORE = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    free_memory: int
+    gpus: int
+    has_nccl: bool
+    cpp_compiler: str | None
+
+    @classmethod
+    def detect(cls) -> "Machine":
+        import torch
+
+        return cls(
+            cores=_cores(),
+            free_memory=_free_memory(),
+            gpus=torch.cuda.device_count(),  # Asks the driver's management library, not CUDA.
+            has_nccl=torch.distributed.is_nccl_available(),
+            cpp_compiler=shutil.which(_cpp_compiler_name()),
+        )
+
+    def require_carry(self, ranks: int) -> None:
+        most = max(1, min(self.cores * _RANKS_PER_CORE, self.free_memory // _RANK_BYTES))
+        if ranks > most:
+            raise UsageError(
+                f"world_size={ranks} is more than this machine can carry, with {self.cores} cores "
+                f"and {self.free_memory / 2**30:.1f} GiB of free memory. Valid values: 1 to {most}."
+            )
+
+    def place(self, settings: Settings) -> Settings:
+        """`settings` with `auto` decided, or a UsageError if they cannot run here."""
+        ranks, asked = settings.world_size, settings.dist_backend
+        self.require_carry(ranks)
+        device = settings.device
+        if device == "auto":
+            device = "cuda" if self.gpus >= ranks else "cpu"
+        if device == "cuda" and self.gpus < (1 if asked == "gloo" else ranks):
+            fewer = f", world_size up to {self.gpus}, or dist_backend=gloo to share GPUs"
+            raise UsageError(
+                f"device=cuda needs a GPU for each of {ranks} ranks, and this machine has "
+                f"{self.gpus}. Use device=cpu or device=auto{fewer if self.gpus else ''}."
+            )
+        can_use_nccl = device == "cuda" and self.has_nccl
+        if asked == "nccl" and not can_use_nccl:
+            raise UsageError(
+                f"dist_backend=nccl needs a torch built with NCCL and a GPU for each of {ranks} "
+                f"ranks; this run is on {device}, with {self.gpus} GPUs present. Use gloo or auto."
+            )
+        for name in ("backend", "variant_backend"):
+            if getattr(settings, name) == "inductor" and not self.cpp_compiler:
+                raise UsageError(
+                    f"{name}=inductor needs a C++ compiler, and {_cpp_compiler_name()} was not "
+                    f"found. Install it, point CXX at another, or use {name}=aot_eager."
+                )
+        chosen = ("nccl" if can_use_nccl else "gloo") if asked == "auto" else asked
+        return replace(settings, device=device, dist_backend=chosen)
+
+    def require_room(self, settings: Settings, model_bytes: int) -> None:
+        """Refuse a model whose replicas would not fit in memory, or whose record not on disk."""
+        rank_bytes = _RANK_BYTES + 5 * model_bytes  # Weights, gradients, buckets, two moments.
+        if settings.device == "cpu" and settings.world_size * rank_bytes > self.free_memory:
+            raise UsageError(
+                f"world_size={settings.world_size} needs about {rank_bytes / 2**30:.1f} GiB a rank "
+                f"for this model, and {self.free_memory / 2**30:.1f} GiB are free: enough for "
+                f"{self.free_memory // rank_bytes} ranks."
+            )
+        needed = 4 * settings.steps * model_bytes  # Gradients and weights, in two runs.
+        if needed > (free := shutil.disk_usage(tempfile.gettempdir()).free):
+            raise UsageError(
+                f"Recording steps={settings.steps} of this model takes {needed / 2**30:.1f} GiB, "
+                f"and {tempfile.gettempdir()} has {free / 2**30:.1f} GiB free. Use fewer steps, "
+                f"or point TMPDIR at a larger disk."
+            )
+
+    def require_ranks(self, ranks: int, what: str) -> None:
+        """For ranks that take turns, so that memory is their only limit."""
+        if ranks * _RANK_BYTES > self.free_memory:
+            raise UsageError(
+                f"{what} keeps {ranks} ranks alive, which takes {ranks * _RANK_BYTES / 2**30:.1f} "
+                f"GiB or more, and {self.free_memory / 2**30:.1f} GiB are free."
+            )
+
+    def describe(self, settings: Settings, gpu: str | None = None) -> str:
+        if settings.device == "cuda":
+            return f"{min(self.gpus, settings.world_size)} × {gpu or 'GPU'}"
+        return f"{self.cores} cores of {_processor()}"
+
+
+def require_reachable(ray_address: str | None) -> None:
+    """Ray itself retries a wrong address for many minutes."""
+    if ray_address and ray_address != "auto":
+        host, _, port = ray_address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except (OSError, UnicodeError) as error:
+            raise UsageError(
+                f"Nothing answers at ray_address={ray_address} ({error}). Give the address that "
+                f"`ray start --head` printed, or leave it out for a local Ray instance."
+            ) from error
+
+
+def versions(packages: Iterable[str] = ()) -> dict[str, str]:
+    import torch
+
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        **{name: found.version for name in packages for found in metadata.distributions(name=name)},
+        "compile-cookbook": metadata.version("compile-cookbook"),
+    }
+
+
+def _cpp_compiler_name() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,144 @@
+"""Driving the recorder through torch's global hooks, for a script that knows nothing of it."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ..core import torch_private
+from ..core.errors import ObserverError
+from ..launch.rank import report_status
+from .adapters import local
+from .models import live
+from .recorder import Recorder
+
+# One optimizer may run this many times as often as was asked, while a rarer one is waited for.
+PATIENCE = 5
+_SMALL_LR = 1e-3
+
+
+@contextmanager
+def _observing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ObserverError(f"{type(error).__name__}: {error}") from error
+
+
+def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return vars(optimizer).get("param_groups", [])
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in _groups(optimizer) for parameter in group["params"]]
+
+
+class OptimizerHooks:
+    """A step's loss is the sum of the scalars that `backward` was called on."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        *,
+        before_backward: Callable[[], None] = lambda: None,
+        after_step: Callable[["OptimizerHooks"], None] = lambda hooks: None,
+        nonzero_lr: bool = False,
+    ) -> None:
+        self._recorder, self._nonzero_lr = recorder, nonzero_lr
+        self._on_backward, self._on_step = before_backward, after_step
+        self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
+        self._backward_passes = 0
+        self._losses: list[Tensor] = []
+
+    def install(self) -> None:
+        backward = torch.autograd.backward
+
+        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            self._note_backward(tensors)
+            backward(tensors, *args, **kwargs)
+
+        torch.autograd.backward = torch_private.untraced(watched_backward)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        report_status("waiting for the first optimizer step")
+
+    @torch.compiler.disable
+    def _note_backward(self, tensors: object) -> None:
+        if not torch_private.in_backward():
+            self._on_backward()
+            self._backward_passes += 1
+            scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
+            self._losses += [local(scalar.detach()).clone() for scalar in scalars]
+
+    @torch.compiler.disable
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        # A fused optimizer is called even for a step that the gradient scaler wants skipped.
+        if self._depth > 1 or getattr(optimizer, "found_inf", False):
+            return None
+        with _observing():
+            self._recorder.begin_step(_parameters(optimizer))
+        for group in _groups(optimizer) if self._nonzero_lr else []:
+            if "lr" in group and group["lr"] == 0:
+                group["lr"] = group["lr"] + _SMALL_LR
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._watched(closure)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._watched(args[1]), *args[2:]), kwargs
+        self._take_gradients(None)
+        return None
+
+    def _watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def watched() -> Any:
+            self._recorder.graphs.updating = False
+            return self._take_gradients(closure())
+
+        return torch_private.untraced(watched)
+
+    @torch.compiler.disable
+    def _take_gradients(self, loss: Any) -> Any:
+        """Returns the loss that the optimizer is to see: the followed run's, like the gradients."""
+        step = self._recorder.open
+        assert step is not None
+        own = float(loss.detach()) if type(loss) is Tensor and loss.numel() == 1 else None
+        theirs = step.leader.closure_losses[len(step.gradients) :] if step.leader else []
+        with _observing():
+            self._recorder.record_gradients(own)
+        self._recorder.graphs.updating = True
+        if own is not None and theirs and theirs[0] not in (None, own):
+            return loss.new_tensor(theirs[0]).reshape(loss.shape)
+        return loss
+
+    @torch.compiler.disable
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth or (step := self._recorder.open) is None:
+            return
+        if not step.gradients:  # It never called its closure.
+            self._take_gradients(None)
+        self._recorder.graphs.updating = False
+        with _observing():
+            loss = sum(map(float, self._losses)) if self._losses else None
+            self._losses.clear()
+            self._recorder.end_step(loss, self._backward_passes)
+        self._on_step(self)
+
+    def has_seen(self, steps: int) -> bool:
+        """Whether every live optimizer has taken `steps` steps, or the wait for one is over."""
+        updates = self._recorder.updates
+        if (most := max(updates.values(), default=0)) < steps:
+            return False
+        gc.collect()
+        with _observing(), torch.no_grad():
+            known = self._recorder.models.parameters()
+        counts = {id(one.parameter): updates[name] for name, one in known.items()}
+        held = (parameter for optimizer in live(Optimizer) for parameter in _parameters(optimizer))
+        return most >= PATIENCE * steps or all(counts.get(id(p), 0) >= steps for p in held)

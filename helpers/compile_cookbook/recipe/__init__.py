@@ -1,0 +1,1 @@
+"""A notebook's check: `Cookbook`, `Job`, and which runs the verdict needs."""

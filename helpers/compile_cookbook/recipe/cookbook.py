@@ -1,0 +1,207 @@
+"""What a notebook talks to."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from .. import workloads
+from ..core.errors import CheckFailed, UsageError
+from ..core.results import Note, Remark
+from ..core.settings import Settings
+from ..launch.hosted import Launch
+from ..launch.machine import Machine, require_reachable, versions
+from ..report.progress import progress, show
+from ..report.result import Result, Timing, with_notes
+from ..workloads.plan import Loop
+from . import frameworks
+from .check import Check
+from .inquiry import run_check
+from .job import Job
+from .parameters import read_parameters
+from .timed import Checked, run_timing
+
+
+class Cookbook:
+    """The settings of one page, and the checks that run under them.
+
+    `parameters` are the notebook parameters: `world_size`, `backend` and so on. A bad one raises
+    UsageError here, before anything runs.
+    """
+
+    def __init__(self, recipe: str = "custom", /, **parameters: object) -> None:
+        self.recipe = recipe
+        self.settings = Settings().updated(parameters)
+        self._framework = frameworks.of_recipe(recipe)
+        self._checked: dict[str, Checked] = {}
+        self.settings.topology.require_fit(workloads.resolve(self.settings.model).heads)
+        Machine.detect().place(self.settings)
+        require_reachable(self.settings.ray_address)
+
+    @classmethod
+    def from_notebook(cls, recipe: str, namespace: Mapping[str, Any], **fixed: object) -> Self:
+        """Take the parameters from a notebook's `globals()`, and those that the page fixes.
+
+        If the page's framework is missing, this reports `unsupported` and raises CheckFailed.
+        """
+        book = cls(recipe, **read_parameters(namespace) | fixed)
+        if book._framework.absence():
+            book.check("framework", lambda job: None)
+        book._framework.import_quietly()
+        return book
+
+    @property
+    def placed(self) -> Settings:
+        """The parameters, with `auto` decided for this machine."""
+        return Machine.detect().place(self.settings)
+
+    def __repr__(self) -> str:
+        machine, placed = Machine.detect(), self.placed
+        why = ""
+        if self.settings.device == "auto":
+            why = f" (device=auto found {machine.gpus} GPUs for {placed.world_size} ranks)"
+        where = f"on {placed.device} over {placed.dist_backend}{why}"
+        if self._framework.xla:
+            where = f"as XLA {os.environ.get('PJRT_DEVICE', 'CPU')} devices in one process"
+        found = versions(self._framework.packages)
+        return (
+            f"world size {placed.world_size} {where}\n"
+            f"{machine.describe(placed)}\n"
+            f"{', '.join(f'{name} {version}' for name, version in found.items())}"
+        )
+
+    def check(
+        self,
+        name: str,
+        train: Callable[[Job], object] | Path,
+        *,
+        recommended: bool = True,
+        start: Callable[[Launch], object] | None = None,
+        needs_gpu: str | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        param_dtype: torch.dtype | None = None,
+        restart_after: int | None = None,
+        restart_world_size: int | None = None,
+        **overrides: object,
+    ) -> Result:
+        """Run `train(job)` on fresh ranks and judge it. In a notebook, also show the report.
+
+        A recommended recipe runs on `backend` and raises CheckFailed unless it passes. A variant
+        or a trap runs on `variant_backend` and only reports. `accumulate` (micro-batches a step),
+        `clip_norm` and `param_dtype` tell the reference what the loop does. With `restart_after`,
+        `train` is called again in new processes for the steps after that one. `overrides` replace
+        parameters for this check alone.
+
+        `start(launch)` runs in a new process, and starts the ranks with a framework's launcher.
+        `train` may then be the path of a script that it gives to torchrun. On a CPU, a check with
+        `needs_gpu` is `unsupported`, for that reason.
+        """
+        if isinstance(train, Path):
+            if not (train.is_file() and start):
+                raise UsageError(f"{train} must be a file, and `start` must give it to torchrun.")
+            train = train.absolute()
+        elif not callable(train):
+            raise UsageError(f"train must be a function of one job, not {type(train).__name__}.")
+        settings = self.settings.updated(overrides)
+        if not recommended and "backend" not in overrides:
+            settings = settings.updated({"backend": settings.variant_backend})
+        loop = Loop(accumulate, clip_norm, param_dtype, restart_after, restart_world_size)
+        workload = workloads.resolve(settings.model)
+        if self._framework.xla:
+            backend = "openxla" if overrides.get("backend") == "openxla" else "xla"
+            device = "cpu" if settings.device == "auto" else settings.device
+            settings = replace(settings, backend=backend, device=device)
+        framework = self._framework
+        if isinstance(settings.model, str) and (real := workloads.MODELS.get(settings.model)):
+            framework = frameworks.with_model(framework, real.module)
+        check = Check(
+            name, self.recipe, recommended, train, settings, workload, loop, start, framework
+        )
+        _, result = self._checked[name] = self._run(check, needs_gpu)
+        result = with_notes(result, self._overridden(settings, overrides))
+        return _announce(result, settings.results_dir)
+
+    def report(self, name: str, result: Result, *, recommended: bool = True) -> Result:
+        """Show and store what `check_script` gave, as a check of this page."""
+        result = replace(result, name=name, recipe=self.recipe, recommended=recommended)
+        if self.settings.model != Settings().model:
+            result = with_notes(result, [Remark(Note.MODEL_UNUSED)])
+        return _announce(result, self.settings.results_dir)
+
+    def time(
+        self, name: str, checks: Sequence[str], *, bound: str | None = None, cold: bool = True
+    ) -> Timing:
+        """Time checks that this book has run, in turns, against the first of them.
+
+        One whose numbers did not agree is left out. `bound` names a check that does not
+        communicate: check it with `world_size=1`, and it is timed on as many ranks as the others.
+        With `cold`, each is also started once with an empty compile cache.
+        """
+        with progress(name) as on_status:
+            timing = run_timing(name, self._checked, checks, bound, cold, self.settings, on_status)
+        show(timing)
+        if self.settings.results_dir:
+            timing.save(self.settings.results_dir)
+        return timing
+
+    def _run(self, check: Check, needs_gpu: str | None) -> Checked:
+        """The check as it was placed on this machine, and its result."""
+        machine, settings = Machine.detect(), check.settings
+        sizes = [stage.world_size for stage in check.loop.stages(settings)]
+        for size in sizes:
+            replace(settings, world_size=size).topology.require_fit(check.workload.heads)
+        try:
+            placed = machine.place(replace(settings, world_size=max(sizes)))
+        except UsageError as error:
+            if max(sizes) <= self.settings.world_size:
+                raise
+            # The reader's own world size fits. It is this check that wants more ranks.
+            machine.place(replace(settings, world_size=self.settings.world_size))
+            reason = f"This check needs {max(sizes)} ranks: {error}"
+            return check, check.result("unsupported", reason, machine.describe(settings))
+        check = replace(check, settings=replace(placed, world_size=settings.world_size))
+        if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
+            return check, check.result("unsupported", obstacle, machine.describe(placed))
+        if isinstance(settings.model, str) and settings.model in workloads.MODELS:
+            check = replace(
+                check, workload=workloads.resolve(settings.model, check.settings.device)
+            )
+        with progress(check.name) as on_status:
+            return check, run_check(check, machine, on_status)
+
+    def _overridden(self, used: Settings, overrides: Mapping[str, object]) -> list[Remark]:
+        """A note for each parameter that the reader changed and this check does not follow."""
+        default, notes = Settings(), []
+        for name in dict.fromkeys([*overrides, "backend"]):
+            asked = getattr(self.settings, name)
+            if asked not in (getattr(default, name), getattr(used, name)):
+                shown = asked.name if isinstance(asked, workloads.Workload) else asked
+                notes.append(Remark(Note.OVERRIDDEN, name=name, value=shown))
+        return notes
+
+
+def _announce(result: Result, results_dir: Path | None) -> Result:
+    show(result)
+    if results_dir:
+        result.save(results_dir)
+    if result.recommended and result.verdict != "pass":
+        raise CheckFailed(repr(result))
+    return result
+
+
+def _obstacle(check: Check, machine: Machine, ranks: int, needs_gpu: str | None) -> str | None:
+    """Why the check's framework cannot run it here."""
+    framework, advice = check.framework, f"Run it with a GPU for each of {ranks} ranks."
+    if absence := framework.absence():
+        return absence
+    if check.settings.device == "cpu":
+        return needs_gpu and f"{needs_gpu} {advice}"
+    if framework.xla:
+        return "torch-xla has no CUDA backend. Use device=cpu, or PJRT_DEVICE=TPU."
+    if machine.gpus < ranks and not framework.shares_gpus:
+        return f"Under {framework.packages[0]}, ranks cannot share a GPU. {advice}"
+    return None

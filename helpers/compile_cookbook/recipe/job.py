@@ -1,0 +1,130 @@
+"""What a training function receives."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.data import Dataset
+
+from ..launch.rank import report_status
+from ..observe import structure
+from ..observe.recorder import Recorder
+from ..workloads.plan import Plan, Stage
+from .dataset import MicroBatches
+
+
+class Job:
+    """One rank's settings, model and data, and the `record` call that the check rests on."""
+
+    def __init__(
+        self, plan: Plan, stage: Stage, rank: int, device: torch.device, recorder: Recorder | None
+    ) -> None:
+        """With no `recorder`, as in a timing, nothing is recorded."""
+        self._plan, self._stage, self._recorder = plan, stage, recorder
+        self._data_rank = plan.topology(stage.steps.start).data_rank(rank)
+        settings = plan.settings
+        self.rank = rank
+        self.world_size = plan.xla_devices or stage.world_size
+        self.tp_size = settings.tp_size
+        self.resumed = stage.steps.start > 1
+        self.device = device
+        self.dist_backend = settings.dist_backend
+        self.backend = settings.backend
+        self.mode = settings.mode if settings.backend == "inductor" else None
+        self.optimize_ddp = settings.optimize_ddp
+        self.precision = settings.precision
+        self.steps = len(stage.steps)
+        self.accumulate = plan.loop.accumulate
+        self.clip_norm = plan.loop.clip_norm
+        # Past the run's own limit, so that a collective outwaits a peer's cold compile.
+        self.timeout = timedelta(seconds=settings.timeout + 60)
+
+    @property
+    def scratch(self) -> Path:
+        """A directory that the ranks of this run share, and that outlasts a restart."""
+        path = (self._recorder.store.directory if self._recorder else self._plan.scratch) / "files"
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def model(self, device: torch.device | str | None = None) -> nn.Module:
+        """A new model with the same weights on every rank, on this rank's device or on `device`."""
+        if str(device) == "meta":
+            with torch.device("meta"):
+                model = self._plan.build_model()
+        else:
+            model = self._plan.build_model().to(device or self.device)
+        structure.mark_plain(model)
+        return model
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The model's repeated blocks: what its outermost lists hold, or else its children."""
+        return _listed(model) or [child for child in model.children() if _has_weights(child)]
+
+    def optimizer(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        return self._plan.workload.optimizer(parameters)
+
+    def batches(self) -> Iterator[tuple[Any, Any]]:
+        """This rank's `(inputs, targets)`: `accumulate` of them for each step."""
+        for step in self._stage.steps[: self.steps]:
+            batches = self._plan.micro_batches(step, self._data_rank, self.device)
+            self._begin_step()
+            yield from batches
+
+    def dataset(self) -> Dataset[tuple[Any, Any]]:
+        """Every rank's micro-batches, on the CPU, for a framework to deal out without shuffling."""
+        return MicroBatches(self._plan, self._stage, self._begin_step)
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        return self._plan.workload.loss(outputs, targets)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """bf16 autocast when `precision` is `bf16`, and nothing otherwise."""
+        return self._plan.autocast(self.device.type)
+
+    def record(self, model: nn.Module, loss: Tensor | float | None) -> None:
+        """Call on every rank, after `optimizer.step()` and before the gradients are cleared.
+
+        `model` is the outermost wrapper. `loss` is this rank's mean over the step's micro-batches,
+        or None on a pipeline stage that has none.
+        """
+        if recorder := self._recorder:
+            if not recorder.open:
+                self.record_gradients(model)
+            if isinstance(loss, Tensor):
+                loss = (loss.full_tensor() if isinstance(loss, DTensor) else loss).item()
+            recorder.end_step(None if loss is None else float(loss))
+
+    def record_gradients(self, model: nn.Module) -> None:
+        """Call before a `step()` that also clears the gradients, and `record` after it."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"job.record takes the model, not a {type(model).__name__}")
+        if recorder := self._recorder:
+            recorder.models.roots = [model]
+            recorder.begin_step()
+            recorder.record_gradients()
+
+    def record_checkpoint(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
+        """Report whether `state`, less `prefix`, gives the plain model the last step's weights."""
+        if recorder := self._recorder:
+            state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
+            recorder.record_checkpoint(self._plan.build_model(), state)
+
+    def _begin_step(self) -> None:
+        if recorder := self._recorder:
+            recorder.graphs.begin_step()
+            report_status(f"step {recorder.number} of {self._plan.settings.steps}")
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _listed(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.ModuleList | nn.Sequential):
+        return [child for child in module if _has_weights(child)]
+    return [block for child in module.children() for block in _listed(child)]

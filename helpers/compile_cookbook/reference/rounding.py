@@ -1,0 +1,52 @@
+"""Making an uncompiled run round differently, to see what rounding alone does to its gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.overrides import TorchFunctionMode
+
+from ..core import torch_private
+
+
+def _perturbed(tensor: Tensor, roundings: float) -> Tensor:
+    """The noise is a function of the value. So it uses no generator, and replicas and a
+    checkpoint's second pass get the same."""
+    value = tensor.detach().float()
+    noise = roundings * torch.finfo(tensor.dtype).eps * value * torch.sin(1e6 * value)
+    return tensor + noise.nan_to_num(0.0, 0.0, 0.0).to(tensor.dtype)
+
+
+def _is_dense_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and not value.is_sparse
+
+
+def perturb_layers(sign: int) -> None:
+    """Move what each layer with weights returns: by one rounding in bf16, and a few in float32."""
+
+    def hook(module: nn.Module, inputs: object, output: Any) -> Any:
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if has_weights and _is_dense_float(output) and output.requires_grad:
+            return _perturbed(output, sign * (0.5 if output.element_size() < 4 else 8))
+        return None
+
+    register_module_forward_hook(hook)
+
+
+class PerturbLowPrecision(TorchFunctionMode):
+    """Moves only 16-bit results, to show which gradients depend on one."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not (_is_dense_float(result) and result.element_size() < 4 and args):
+            return result
+        if result is args[0] or torch_private.is_view(result):
+            return result
+        narrowed = _is_dense_float(args[0]) and args[0].element_size() >= 4
+        computed = result.grad_fn is not None or func in (F.linear, F.embedding, F.conv2d)
+        return _perturbed(result, 1) if narrowed or computed else result

@@ -1,0 +1,130 @@
+"""Results and timings as users get them: they display as reports, and save themselves as JSON."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from ..core import migrations, serialize
+from ..core.files import safe_stem, write_atomic, write_new
+from ..core.recording import Conditions
+from ..core.results import Note, Remark, ResultData
+from ..core.timings import FOLDER, TimingData
+from ..judge.decide import Decision, Evidence, worst_by_step
+from . import html, text, wording
+from .buckets import BucketTable
+
+_ERROR_WORDS = 8
+
+
+class Result(ResultData):
+    """One check. It displays as a report, and `print` gives `name: verdict`."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.verdict}"
+
+    def __repr__(self) -> str:
+        return text.result(self)
+
+    def _repr_html_(self) -> str:
+        return html.render("result.html", result=self)
+
+    @property
+    def headline(self) -> str:
+        """`name: verdict` and, for an error, how its message starts, with no figures in it."""
+        if self.verdict != "error":
+            return str(self)
+        words = re.sub(r"\b\d\w*", "N", wording.error_line(self.failures[0])).split()
+        return f"{self} ({' '.join(words[:_ERROR_WORDS])})"
+
+    @property
+    def held_share(self) -> float:
+        """The share of the parameters that a rank holds, on average."""
+        return sum(facts.held_share for facts in self.ranks) / max(1, len(self.ranks))
+
+    @property
+    def checkpoint_loads(self) -> bool:
+        """Whether what went to `job.record_checkpoint` gave the plain model the trained weights."""
+        return {facts.checkpoint_loads for facts in self.ranks} - {None} == {True}
+
+    def buckets(self) -> object:
+        """A table of DDPOptimizer's pieces beside DDP's own buckets, for display."""
+        return BucketTable(self.ranks[0])
+
+    def to_json(self) -> str:
+        return serialize.dumps(self, exclude={"returned", "logs"})
+
+    def save(self, directory: Path) -> Path:
+        """Write the JSON under a name that no other result has, and the logs beside it."""
+        path = _save(self, directory)
+        for label, log in self.logs.items():
+            if log:
+                (directory / "logs").mkdir(exist_ok=True)
+                write_atomic(directory / "logs" / f"{path.stem}.{label}.log", log.encode())
+        return path
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        return serialize.load(cls, path, "a result", migrations.upgrade_result)
+
+
+class Timing(TimingData):
+    """Checks that were timed in turns. It displays as a report."""
+
+    def __repr__(self) -> str:
+        return text.timing(self)
+
+    def _repr_html_(self) -> str:
+        return html.render("timing.html", timing=self)
+
+    def to_json(self) -> str:
+        return serialize.dumps(self, indent=None)
+
+    def save(self, results_dir: Path) -> Path:
+        return _save(self, results_dir / FOLDER)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        return serialize.load(cls, path, "a timing")
+
+
+def _save(found: Result | Timing, directory: Path) -> Path:
+    directory.mkdir(parents=True, exist_ok=True)
+    stem = safe_stem(f"{found.recipe}.{found.name}")
+    return write_new(directory / f"{stem}.json", found.to_json().encode())
+
+
+def with_notes(result: Result, remarks: Iterable[Remark]) -> Result:
+    new = list(remarks)
+    kinds = [*result.note_kinds, *(Note(remark.kind) for remark in new)]
+    return replace(result, notes=[*result.notes, *map(wording.sentence, new)], note_kinds=kinds)
+
+
+def with_verdict(result: Result, decision: Decision, evidence: Evidence, timeout: float) -> Result:
+    """`result`, which says what was asked for, with what the runs showed."""
+    subject, control = evidence.subject, evidence.control
+    seen = subject.steps[0][0].conditions if subject.steps else Conditions()
+    result = replace(
+        result,
+        verdict=decision.verdict,
+        reason=wording.reason(decision, evidence, timeout),
+        compiled_graphs=[facts.graphs for facts in subject.ranks] or [0] * result.world_size,
+        culprit=decision.culprit,
+        without_compile_too=decision.without_compile_too,
+        worst=worst_by_step(evidence.comparisons),
+        control_worst=worst_by_step(evidence.control_comparisons),
+        compared=len(evidence.comparisons),
+        ranks=subject.ranks,
+        failures=subject.failures or (control.failures if control else []),
+        float32_flags=dict(seen.float32_flags),
+    )
+    notes = [
+        Remark(Note.UNCOMPILED_STEPS, rank=rank, steps=facts.uncompiled_steps)
+        for rank, facts in enumerate(subject.ranks)
+        if facts.compiled_share and facts.uncompiled_steps
+    ]
+    if seen.tf32:
+        flags = (f"{to} in {name}" for name, to in seen.float32_flags.items() if to != "ieee")
+        notes.append(Remark(Note.TF32, flags=" and ".join(flags)))
+    return with_notes(result, notes)

@@ -1,0 +1,125 @@
+"""The computation that a check is about, in the form that every one of its runs shares."""
+
+import math
+import os
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.errors import UsageError
+from ..core.seeding import seeded
+from ..core.settings import Settings
+from ..core.topology import Topology
+from ..core.torch_private import map_tensors
+from .workload import Workload
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The steps that one set of processes runs. A check with a restart has two."""
+
+    steps: range
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What the training function does beyond the plain loop, for the reference to follow."""
+
+    accumulate: int = 1
+    clip_norm: float | None = None
+    param_dtype: torch.dtype | None = None
+    restart_after: int | None = None
+    restart_world_size: int | None = None
+
+    def stages(self, settings: Settings) -> list[Stage]:
+        """Also the place where a bad value is refused."""
+        for name in ("accumulate", "restart_world_size"):
+            if (value := getattr(self, name)) is not None and not (
+                type(value) is int and value > 0
+            ):
+                raise UsageError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+        if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
+            raise UsageError(f"clip_norm must be above 0, or None, not {self.clip_norm!r}.")
+        if self.param_dtype not in (None, torch.bfloat16):
+            raise UsageError(f"param_dtype must be torch.bfloat16 or None, not {self.param_dtype}.")
+        steps = range(1, settings.steps + 1)
+        if self.restart_after is None:
+            if self.restart_world_size is not None:
+                raise UsageError("restart_world_size needs restart_after.")
+            return [Stage(steps, settings.world_size)]
+        if self.restart_after not in steps[:-1]:
+            raise UsageError(
+                f"A restart needs a step before it and a step after it, but restart_after="
+                f"{self.restart_after} and steps={settings.steps}. Use steps=2 or more."
+            )
+        return [
+            Stage(steps[: self.restart_after], settings.world_size),
+            Stage(steps[self.restart_after :], self.restart_world_size or settings.world_size),
+        ]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings  # With `auto` decided.
+    workload: Workload
+    scratch: Path
+    loop: Loop
+    script: Path | None = None  # Run in place of a training function.
+    xla_devices: int = 0  # How many the one process drives, on the XLA page.
+    # The survey fills these in.
+    random: bool = False  # The forward pass draws random numbers.
+    model_size: int = 0  # Its number of parameters.
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return self.loop.stages(self.settings)
+
+    def topology(self, step: int) -> Topology:
+        size = next(stage.world_size for stage in self.stages if step in stage.steps)
+        return Topology(size, self.settings.tp_size)
+
+    def data_size(self, step: int) -> int:
+        """How many different batches a step has."""
+        return len(self.topology(step).data_groups)
+
+    @property
+    def batch_size(self) -> int:
+        return self.settings.batch_size or self.workload.batch_size
+
+    def claim_device(self) -> torch.device:
+        """This process's device. NCCL needs it to be current before the process group is made."""
+        if self.settings.device == "cpu":
+            return torch.device("cpu")
+        if (ray := sys.modules.get("ray")) and ray.is_initialized():  # Ray Train has set it.
+            return torch.device("cuda", torch.cuda.current_device())
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.cuda.init()
+        return device
+
+    def build_model(self) -> nn.Module:
+        """The same initial weights in every process."""
+        with seeded(self.settings.seed, "model"):
+            return self.workload.model()
+
+    def micro_batches(self, step: int, data_rank: int, device: torch.device) -> list[Any]:
+        """What a data-parallel rank trains on in `step`, which counts from 1."""
+        first = (sum(map(self.data_size, range(1, step))) + data_rank) * self.loop.accumulate
+        batches = []
+        for index in range(first, first + self.loop.accumulate):
+            with seeded(self.settings.seed, "batch", index):
+                batch = self.workload.batch(index, self.batch_size)
+            batches.append(map_tensors(lambda tensor: tensor.to(device), batch))
+        return batches
+
+    def autocast(self, device: str | None = None) -> AbstractContextManager[Any]:
+        enabled = self.settings.precision == "bf16"
+        return torch.autocast(device or self.settings.device, dtype=torch.bfloat16, enabled=enabled)
