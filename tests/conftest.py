@@ -16,8 +16,7 @@ def root():
     return Path(__file__).parents[1]
 
 
-@pytest.fixture
-def marked_env(tmp_path_factory):
+def _marked_env(tmp_path_factory):
     """An environment whose processes can all be found, with a temporary directory of its own."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
@@ -28,3 +27,7 @@ def marked_env(tmp_path_factory):
     yield env
     for process in marked_processes(env):
         process.kill()
+
+
+marked_env = pytest.fixture(_marked_env, name="marked_env")
+module_marked_env = pytest.fixture(_marked_env, name="module_marked_env", scope="module")

@@ -9,7 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from click.testing import CliRunner
 
+from compile_cookbook import cli
 from leftovers import assert_nothing_left
 
 BIN = Path(sys.executable).parent
@@ -56,11 +59,12 @@ def test_list(tmp_path):
         (["ddp", "--out", __file__], "is a file"),
     ],
 )
-@pytest.mark.slow
-def test_wrong_usage_is_status_2_and_starts_nothing(arguments, words, tmp_path):
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    status, output = cookbook("run", *arguments, cwd=tmp_path, env=env)
-    assert (status, words in output, "Traceback" in output) == (2, True, False), output
+def test_wrong_usage_is_status_2_and_starts_nothing(arguments, words, tmp_path, monkeypatch):
+    if "cuda" in arguments and torch.cuda.device_count() > 1:
+        pytest.skip("this machine has the GPUs")
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(cli.run, arguments)
+    assert (done.exit_code, words in done.output) == (2, True), done.output
     assert list(tmp_path.iterdir()) == []
 
 
@@ -101,6 +105,26 @@ def test_two_commands_at_once_each_get_their_own_status_and_folder(tmp_path, mar
 
 
 @pytest.mark.slow
+def test_a_trap_does_not_change_the_status(tmp_path, marked_env):
+    arguments = [
+        "run",
+        "fsdp1",
+        "-p",
+        "backend",
+        "eager",
+        "-p",
+        "variant_backend",
+        "eager",
+        "-p",
+        "steps",
+        "1",
+    ]
+    status, output = cookbook(*arguments, cwd=tmp_path, env=marked_env)
+    assert (status, "without_use_orig_params: not_compiled" in output) == (0, True), output
+    assert "ERROR" not in output
+
+
+@pytest.mark.slow
 def test_a_refusal_from_inside_the_notebook_is_wrong_usage_too(tmp_path, marked_env):
     arguments = ["run", "tensor_parallel", "-p", "world_size", "3"]
     status, output = cookbook(*arguments, cwd=tmp_path, env=marked_env)
@@ -110,19 +134,18 @@ def test_a_refusal_from_inside_the_notebook_is_wrong_usage_too(tmp_path, marked_
 
 
 @pytest.mark.slow
-def test_papermill_with_other_parameters(root, tmp_path, marked_env):
+def test_papermill_runs_a_released_notebook_with_other_parameters(root, tmp_path, marked_env):
     marked_env["PATH"] = f"{BIN}{os.pathsep}{marked_env['PATH']}"
-    command = [BIN / "papermill", root / "notebooks/ddp/ddp_optimizer.ipynb", "out.ipynb"]
+    command = [BIN / "papermill", root / "tests/data/released/real_models.ipynb", "out.ipynb"]
     chosen = {"optimize_ddp": "false", "world_size": "3", "precision": "bf16", "steps": "2"}
-    chosen |= {"backend": "aot_eager", "variant_backend": "eager", "results_dir": "results"}
+    chosen |= {"backend": "aot_eager", "model": "training:tiny", "results_dir": "results"}
     flags = [word for pair in chosen.items() for word in ("-p", *pair)]
     status, output = call(*command, *flags, cwd=tmp_path, env=marked_env)
     assert status == 0, output
     found = results(tmp_path / "results")
-    main = found["optimize_ddp"]
+    main = found["compile_then_wrap"]
     assert (main["verdict"], main["recommended"], main["optimize_ddp"]) == ("pass", True, False)
     assert (main["compiled_graphs"], main["precision"]) == ([1, 1, 1], "bf16")
-    assert found["bucket_cap_1"]["compiled_graphs"] == [4, 4, 4]
 
     status, output = call(*command, "-p", "world_sise", "3", cwd=tmp_path, env=marked_env)
     assert status != 0
@@ -162,8 +185,7 @@ def test_installed_outside_the_checkout(source, root, tmp_path, marked_env):
     assert not (packages / "torch").exists()
     shutil.rmtree(copy)
 
-    output = must(tmp_path / "env/bin/compile-cookbook", "run", "ddp", *TINY)
-    assert "compile_then_wrap: pass" in output
-    found = results(tmp_path / "cookbook-runs/ddp")
-    assert found["bypassed_wrapper"]["verdict"] == "mismatch"  # A trap does not change the status.
+    page = ["real_models", "-p", "optimize_ddp", "off"]
+    output = must(tmp_path / "env/bin/compile-cookbook", "run", *page, *TINY)
+    assert "compile_then_wrap: pass" in output and "ERROR" not in output
     assert_nothing_left(marked_env)

@@ -64,19 +64,22 @@ def test_dropout_is_compared_with_the_control_and_says_so():
 class OnAKink(nn.Module):
     """One activation is a rounding error above zero, and compile rounds it below."""
 
-    def __init__(self):
+    def __init__(self, weight):
         super().__init__()
+        self.weights = torch.tensor([weight] + [1.0] * 31)
         self.level = nn.Parameter(torch.ones(32))
         self.register_buffer("offset", torch.tensor([1 - 2**-24] + [0.5] * 31))
 
     def forward(self, x):
         level = self.level * (1 - 2**-23) if torch.compiler.is_compiling() else self.level
-        return x + torch.relu(level - self.offset)
+        return x + self.weights * torch.relu(level - self.offset)
 
 
-def test_rounding_across_a_relu_kink_is_not_a_mismatch():
-    result = check(settings={"model": tiny(partial(Net, OnAKink)), "steps": 1})
-    assert result.verdict == "pass", repr(result)
+@pytest.mark.parametrize(("weight", "verdict"), [(0.01, "pass"), (1.0, "inconclusive")])
+def test_rounding_across_a_relu_kink_is_not_a_mismatch(weight, verdict):
+    """With its full weight, that one activation takes the allowance past its cap."""
+    result = check(settings={"model": tiny(partial(Net, partial(OnAKink, weight))), "steps": 1})
+    assert result.verdict == verdict, repr(result)
     assert "At step 1 the allowance is wider" in result.notes[0]
 
 

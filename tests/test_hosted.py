@@ -18,10 +18,9 @@ from compile_cookbook.core.settings import Settings
 from compile_cookbook.launch import nodes
 from compile_cookbook.launch.client import Launcher, stop_idle_agents
 from compile_cookbook.launch.mirror import Mirror
-from compile_cookbook.launch.processes import is_alive
 from compile_cookbook.launch.worker import own_rank
 from compile_cookbook.recipe import frameworks
-from leftovers import MARK, assert_nothing_left
+from leftovers import MARK, assert_nothing_left, marked_processes
 from training import check, tiny, train
 
 slow = pytest.mark.slow
@@ -82,22 +81,32 @@ def waiting_for_ever(scratch):
     time.sleep(300)
 
 
-@pytest.fixture
-def hosted(marked_env, monkeypatch):
-    """Launch, and afterwards require that no process is left but the idle agent."""
-    monkeypatch.setenv(MARK, marked_env[MARK])
+@pytest.fixture(scope="module")
+def marked(module_marked_env):
+    """One mark for the whole file, so that its launches can share an agent."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(MARK, module_marked_env[MARK])
+        yield module_marked_env
+    stop_idle_agents()
+    assert_nothing_left(module_marked_env)
 
-    def launch(start, function, timeout=200, preload=()):
-        with Launcher(preload=preload) as launcher:
+
+@pytest.fixture
+def hosted(marked):
+    """Launch, and afterwards require that no process is left but idle agents."""
+
+    def launch(start, function, timeout=200):
+        with Launcher(preload=["accelerate"]) as launcher:
             options = {"timeout": timeout, "threads": 1, "on_status": lambda text: None}
             outcome = launcher.run_hosted(start, function, Settings(device="cpu"), **options)
-        left = [p.cmdline() for p in psutil.Process().children(recursive=True) if is_alive(p)]
-        assert [line[3:4] for line in left] == [["compile_cookbook.launch.agent"]], left
+        left = {
+            (process.ppid(), "launch.agent" in process.cmdline()[3])
+            for process in marked_processes(marked)
+        }
+        assert left == {(os.getpid(), True)}
         return outcome
 
-    yield launch
-    stop_idle_agents()
-    assert_nothing_left(marked_env)
+    return launch
 
 
 @slow
@@ -125,7 +134,7 @@ def test_a_killed_worker_is_told_from_the_one_that_was_stopped(hosted):
 
 @slow
 def test_a_hang_ends_with_each_workers_stack(hosted):
-    outcome = hosted(with_accelerate, waiting_for_ever, timeout=20, preload=["accelerate"])
+    outcome = hosted(with_accelerate, waiting_for_ever, timeout=20)
     assert outcome.timed_out
     assert [(f.rank, "waiting_for_ever" in f.story) for f in outcome.failures] == [
         (0, True),
@@ -180,7 +189,7 @@ def test_ray_on_a_head_and_a_worker_node_finds_a_missing_wrapper(tmp_path, hoste
     folder.mkdir()
     program = [sys.executable, Path(__file__).with_name("ray_cluster.py")]
     commands = [[*program, role, folder] for role in ("head", "worker")]
-    with Launcher() as launcher:  # Its agent ends the cluster's processes.
+    with Launcher(preload=["accelerate"]) as launcher:  # Its agent ends the cluster's processes.
         outcome = launcher.run(partial(nodes.run, commands, folder, tmp_path), 1, timeout=600)
     assert not outcome.failures, outcome.logs[0]
     (result,) = map(Result.load, folder.glob("*.json"))

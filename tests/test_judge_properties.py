@@ -8,17 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from compile_cookbook.core.recording import Recording, Step, TensorRecord, in_memory
 from compile_cookbook.core.results import Comparison, Failure, RankFacts
-from compile_cookbook.judge import measure
-from compile_cookbook.judge.decide import (
-    Evidence,
-    RunEvidence,
-    decide,
-    first_finding,
-    tell,
-    worst_by_step,
-)
-from compile_cookbook.judge.measure import FULL_PRECISION, LOW_PRECISION, Gauge
+from compile_cookbook.core.topology import Layout, Topology
+from compile_cookbook.judge import allowance, measure
+from compile_cookbook.judge.allowance import Precision
+from compile_cookbook.judge.assemble import assemble
+from compile_cookbook.judge.compare import Expected, compare_step
+from compile_cookbook.judge.decide import Evidence, decide, first_finding, worst_by_step
+from compile_cookbook.judge.measure import Tolerance
+from compile_cookbook.report import wording
 
 
 @st.composite
@@ -30,11 +29,13 @@ def tensors(draw):
 
 
 def judged(actual, expected, rounding=0.0):
-    gauge = measure.gauges({"w": measure.rms(expected)}, {"w": rounding}, FULL_PRECISION)["w"]
-    return measure.compare(1, 0, "gradient", "w", actual, expected, gauge)
+    tolerance = allowance.tolerances({"w": measure.rms(expected)}, {"w": rounding}, Precision())[
+        "w"
+    ]
+    return measure.compare(1, 0, "gradient", "w", actual, expected, tolerance)
 
 
-limits = st.sampled_from([FULL_PRECISION, LOW_PRECISION])
+precisions = st.sampled_from([Precision(), Precision(all_low=True)])
 magnitudes = st.floats(1e-9, 1e9)
 
 
@@ -62,11 +63,11 @@ def test_one_non_finite_element_fails_whatever_the_allowance(tensor, bad, data, 
 
 @given(tensors())
 def test_none_and_other_shapes_are_findings(tensor):
-    gauge = Gauge(1.0, 1e-3, True)
+    tolerance = Tolerance(1.0, 1e-3, True)
     assert judged(None, tensor).failed
     assert judged(tensor[None], tensor).failed
-    assert measure.compare(1, 0, "gradient", "w", tensor, None, gauge).failed
-    assert not measure.compare(1, 0, "gradient", "w", None, None, gauge).failed
+    assert measure.compare(1, 0, "gradient", "w", tensor, None, tolerance).failed
+    assert not measure.compare(1, 0, "gradient", "w", None, None, tolerance).failed
 
 
 @given(st.lists(tensors(), min_size=1, max_size=4))
@@ -75,31 +76,61 @@ def test_pooled_rms_is_the_rms_of_everything(parts):
     assert pooled == pytest.approx(measure.rms(torch.cat([part.flatten() for part in parts])))
 
 
-@given(st.dictionaries(st.text(), st.tuples(magnitudes, st.integers(1, 999)), min_size=1), limits)
-def test_no_size_shrinks_or_vanishes(sizes, limits):
+@given(
+    st.dictionaries(st.text(), st.tuples(magnitudes, st.integers(1, 999)), min_size=1), precisions
+)
+def test_no_size_shrinks_or_vanishes(sizes, precision):
+    limits = precision.of("any")
     sizes = {**sizes, "a true zero": (0.0, 4)}
     whole = measure.pooled_rms(sizes.values())
-    found = measure.reference_sizes(sizes, limits)
+    found = allowance.reference_sizes(sizes, precision)
     assert found["a true zero"] == whole
     for name, (size, _) in sizes.items():
         assert max(size, limits.least_size * whole) <= found[name] <= max(size, whole)
 
 
-@given(st.lists(st.floats(0, 10), min_size=1, max_size=9), st.floats(1, 100), limits)
-def test_the_allowance_has_a_floor_a_cap_and_grows_with_rounding(errors, factor, limits):
+@given(st.lists(st.floats(0, 10), min_size=1, max_size=9), st.floats(1, 100), precisions)
+def test_the_allowance_has_a_floor_a_cap_and_grows_with_rounding(errors, factor, precision):
+    limits = precision.of("any")
     rounding = {str(index): error for index, error in enumerate(errors)}
     sizes = dict.fromkeys(rounding, 1.0)
-    more = measure.gauges(sizes, {name: e * factor for name, e in rounding.items()}, limits)
-    for name, gauge in measure.gauges(sizes, rounding, limits).items():
-        assert max(limits.floor, rounding[name]) <= gauge.allowance <= more[name].allowance
-        assert gauge.judgeable == (gauge.allowance <= limits.cap)
+    more = allowance.tolerances(
+        sizes, {name: e * factor for name, e in rounding.items()}, precision
+    )
+    for name, tolerance in allowance.tolerances(sizes, rounding, precision).items():
+        assert max(limits.floor, rounding[name]) <= tolerance.allowance <= more[name].allowance
+        assert tolerance.judgeable == (tolerance.allowance <= limits.cap)
 
 
 @given(st.sets(st.text()), st.sets(st.text()))
 def test_every_name_that_one_side_lacks_is_a_finding(have, want):
-    rows = measure.compare_names(1, 0, "gradient", have, want)
-    assert {row.name for row in rows} == have ^ want
-    assert all(row.failed for row in rows)
+    for table in ("gradients", "buffers"):
+        own, theirs = (
+            Step(**{table: in_memory(dict.fromkeys(n, torch.ones(2)))}) for n in (have, want)
+        )
+        rows = compare_step([own], Expected(1, Topology(1), [theirs], Precision(), 1.0))
+        assert {row.name for row in rows if row.failed} == have ^ want
+
+
+@given(tensors(), st.integers(1, 4), st.integers(1, 3), st.booleans(), st.data())
+def test_shards_come_back_as_one_copy_for_each_replica(tensor, shards, replicas, flat, data):
+    view = tensor.flatten() if flat else tensor
+    cut, tables = data.draw(st.integers(0, view.dim() - 1)), []
+    for rank in range(shards * replicas):
+        own = range(rank % shards, view.size(cut), shards)  # Strided, uneven, and maybe empty.
+        shard = [(range(size),) for size in view.shape]
+        shard[cut] = tuple(range(index, index + 1) for index in own)
+        values = in_memory({"w": view.index_select(cut, torch.tensor(own, dtype=int))})["w"].values
+        tables.append({"w": TensorRecord(values, Layout(tuple(tensor.shape), tuple(shard), flat))})
+    copies = assemble(tables)["w"]
+    assert len(copies) == replicas
+    assert all(copy.covered and torch.equal(copy.load(), tensor) for copy in copies)
+
+
+def test_a_bf16_tensor_does_not_raise_the_median_of_float32_ones():
+    precision = Precision(low_names=frozenset("ab"))
+    found = allowance.tolerances(dict.fromkeys("abc", 1.0), {"a": 0.01, "b": 0.01}, precision)
+    assert [found[name].allowance for name in "abc"] == [0.04, 0.04, 5e-5]
 
 
 STEPS, RANKS = 3, 2
@@ -109,7 +140,7 @@ CLEAN = [
     for step in range(1, STEPS + 1)
     for rank in range(RANKS)
 ]
-CONTROL = RunEvidence([replace(FACTS, graphs=0, compiled_share=0.0)] * RANKS, CLEAN)
+CONTROL = Recording(ranks=[replace(FACTS, graphs=0, compiled_share=0.0)] * RANKS)
 rows = st.builds(
     Comparison,
     step=st.integers(1, STEPS),
@@ -123,8 +154,10 @@ rows = st.builds(
 )
 
 
-def evidence(comparisons, facts=(FACTS,) * RANKS, control=CONTROL, **more):
-    return Evidence([STEPS] * RANKS, 60, RunEvidence(list(facts), comparisons, **more), control)
+def evidence(comparisons, facts=(FACTS,) * RANKS, control=CLEAN, **more):
+    return Evidence(
+        Recording(ranks=list(facts), **more), CONTROL, comparisons, control, [STEPS] * RANKS
+    )
 
 
 @given(st.lists(rows, max_size=4), st.lists(st.booleans(), min_size=RANKS, max_size=RANKS))
@@ -162,17 +195,20 @@ def test_the_summary_hides_no_failure(found):
 
 @given(st.lists(rows), st.booleans(), st.text())
 def test_a_failed_rank_outranks_the_numbers(found, timed_out, message):
-    failures = [Failure(1, f"ValueError: {message}", "a stack")]
-    decision = decide(evidence(CLEAN + found, failures=failures, timed_out=timed_out))
+    failures = [
+        Failure(1, f"ValueError: {message}", "a stack", "running" if timed_out else "failed")
+    ]
+    given = evidence(CLEAN + found, failures=failures, timed_out=timed_out)
+    decision = decide(given)
     assert decision.verdict == ("timeout" if timed_out else "error")
-    assert "rank 1" in decision.reason
-    assert "\n" not in decision.reason
+    assert "rank 1" in wording.reason(decision, given, 60)
+    assert "\n" not in wording.reason(decision, given, 60)
 
 
 @given(st.integers(1, STEPS), st.integers(1, STEPS))
 def test_the_control_shares_the_blame_only_if_it_is_wrong_as_early(step, control_step):
     wrong = Comparison(step, 0, "gradient", "w", 1.0, 1e-4)
-    control = replace(CONTROL, comparisons=[*CLEAN, replace(wrong, step=control_step)])
+    control = [*CLEAN, replace(wrong, step=control_step)]
     decision = decide(evidence([*CLEAN, wrong], control=control))
     assert decision.without_compile_too == (control_step <= step)
 
@@ -189,4 +225,4 @@ def test_the_control_shares_the_blame_only_if_it_is_wrong_as_early(step, control
     ],
 )
 def test_an_error_is_told_in_one_whole_sentence(summary, told):
-    assert tell(Failure(0, summary, "")) == f"raised {told}"
+    assert wording.what_happened(Failure(0, summary, "", exception="Any")) == f"raised {told}"

@@ -48,9 +48,11 @@ def test_every_check_is_followed_by_its_verdict_cell(cells):
             printed = "".join(output.text for output in following.outputs).splitlines()
             for call, line in zip(calls, printed, strict=True):
                 names.append(call.args[0].value)
-                verdict = "pass" if is_recommended(call) else r"\w+"
-                assert re.fullmatch(f"{names[-1]}: {verdict}", line)
-                assert any(o.data["text/plain"].startswith(line) for o in cell.outputs)
+                verdict = "pass" if is_recommended(call) else r"(?!error)\w+|error \(.+\)"
+                assert re.fullmatch(f"{names[-1]}: ({verdict})", line)
+                assert any(
+                    o.data["text/plain"].startswith(line.partition(" (")[0]) for o in cell.outputs
+                )
     assert len(set(names)) == len(names) > 0
 
 

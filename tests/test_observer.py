@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from compile_cookbook import Cookbook
 from compile_cookbook.core.store import Store
 from compile_cookbook.launch.client import Launcher
 from compile_cookbook.observe import structure
+from compile_cookbook.recipe import inquiry
 from training import Net, check, compile_then_wrap, points, tiny, train
 
 
@@ -40,7 +42,7 @@ def test_observing_changes_no_graph_and_adds_no_break():
         train(job)
         return dynamo_counts()
 
-    with Launcher() as launcher:
+    with Launcher(preload=[inquiry.__name__]) as launcher:
         expected = launcher.run(unobserved, 2, timeout=120).values
     result = check(observed, settings={"model": tiny(partial(Net, Breaks))})
     assert result.returned == expected
@@ -136,6 +138,15 @@ def test_bucket_tables_hold_every_parameter_once():
 
     off = check(settings={"model": tiny(wide), "optimize_ddp": "off"})
     assert (off.compiled_graphs, off.ranks[0].splits) == ([1, 1], [])
+
+
+def test_a_checks_own_optimize_ddp_outranks_the_pages():
+    book = Cookbook(device="cpu", optimize_ddp=False, steps=1)
+    variant = partial(
+        train,
+        prepare=lambda model, job: DDP(torch.compile(model, backend="eager"), bucket_cap_mb=1),
+    )
+    assert book.check("on", variant, recommended=False, optimize_ddp=True).compiled_graphs == [4, 4]
 
 
 def test_a_child_called_module_keeps_its_name():

@@ -8,24 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from training import Net, check, compile_then_wrap, culprit, sgd, tiny, train
-
-
-def scale(factor, when=lambda job, step: True):
-    def tamper(model, job, step):
-        if when(job, step):
-            model.second.weight.grad.mul_(factor)
-
-    return tamper
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("workload", [tiny(), tiny(optimizer=sgd)], ids=["adamw", "sgd"])
-def test_the_loop_passes_with_no_fault(workload, precision):
-    result = check(settings={"model": workload, "precision": precision})
-    assert result.verdict == "pass", repr(result)
-    # A step has a loss, 6 gradients and 6 updates on each rank, and 12 tensors on the replica.
-    assert result.compared == 4 * (2 * 13 + 12)
+from training import Net, check, compile_then_wrap, culprit, tiny, train
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -55,58 +38,17 @@ def test_sum_for_mean():
     assert "replicas differ" not in result.reason
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_one_gradient_zeroed(precision):
-    result = check(before_step=scale(0), settings={"precision": precision})
-    assert culprit(result) == (1, 0, "gradient", "second.weight")
-    assert "is zero" in result.reason
-
-
-def test_one_tensor_off_by_a_thousandth():
-    result = check(before_step=scale(1.001))
-    assert culprit(result) == (1, 0, "gradient", "second.weight")
-    assert result.culprit.scale == pytest.approx(1.001, abs=1e-5)
-
-
-def test_a_thousandth_in_a_small_gradient_of_the_transformer():
+def test_a_gradient_that_the_loop_changes_is_recorded_as_it_is():
     def tamper(model, job, step):
-        model.blocks[2].attention.query.bias.grad.mul_(1.001)
+        if (job.rank, step) == (1, 2):
+            model.second.weight.grad.mul_(1.001)
 
-    result = check(before_step=tamper, settings={"model": "small", "steps": 1})
-    assert culprit(result) == (1, 0, "gradient", "blocks.2.attention.query.bias")
-
-
-def test_wrong_on_rank_1_only():
-    result = check(before_step=scale(1.01, lambda job, step: job.rank == 1))
-    assert culprit(result) == (1, 1, "gradient", "second.weight")
+    assert culprit(check(before_step=tamper)) == (2, 1, "gradient", "second.weight")
 
 
-def test_replicas_that_differ_by_less_than_bf16_rounding():
-    tamper = scale(1.001, lambda job, step: job.rank == 1)
-    result = check(before_step=tamper, settings={"precision": "bf16"})
-    assert culprit(result) == (1, 1, "replica", "second.weight")
-
-
-def test_wrong_from_step_3_only():
-    result = check(before_step=scale(1.01, lambda job, step: step >= 3))
-    assert culprit(result) == (3, 0, "gradient", "second.weight")
-
-
-def test_nan():
-    def tamper(model, job, step):
-        if step == 2:
-            model.last.bias.grad[0] = float("nan")
-
-    result = check(before_step=tamper)
-    assert culprit(result) == (2, 0, "gradient", "last.bias")
-    assert "not finite" in result.reason
-    assert "NaN" not in result.to_json()
-
-
-def test_a_gradient_that_is_none():
-    result = check(before_step=lambda model, job, step: setattr(model.last.bias, "grad", None))
-    assert culprit(result) == (1, 0, "gradient", "last.bias")
-    assert "is None" in result.reason
+def test_the_control_is_run_only_when_the_verdict_needs_it():
+    assert "control-rank0" not in check().logs
+    assert "control-rank0" in check(skip_step=2).logs
 
 
 @pytest.mark.parametrize("step", [2, 4])

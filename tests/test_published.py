@@ -19,7 +19,7 @@ def test_every_recommendation_has_a_passing_result(stack):
     sweep = published.load("recipes", "xla")
     found = sweep.find(recipe=stack.recipe, name=stack.check)
     assert found and (found["recommended"], found["verdict"]) == (True, "pass")
-    assert not found["checkpoint"] or found["checkpoint"].startswith("loads")
+    assert found["checkpoint_loads"] is not False
     assert all(sweep.find(recipe=stack.recipe, name=name) for name in stack.others)
 
 

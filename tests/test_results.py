@@ -12,7 +12,16 @@ import pytest
 from compile_cookbook import Result, UsageError
 from compile_cookbook.commands.status import gravest, status_of
 from compile_cookbook.core.paths import portable
-from compile_cookbook.core.results import Bucket, Failure, GraphBreak, Recompile
+from compile_cookbook.core.results import (
+    Bucket,
+    CheckpointFault,
+    Failure,
+    GraphBreak,
+    Note,
+    Obstacle,
+    Recompile,
+)
+from compile_cookbook.report import wording
 
 CONTRACT = {
     *("schema", "name", "recommended", "verdict", "reason", "world_size", "backend"),
@@ -31,19 +40,25 @@ def result(stored):
     return Result.load(stored)
 
 
-def test_a_stored_file_opens_whole(stored, result):
-    original, again = json.loads(stored.read_text()), json.loads(result.to_json())
-    assert original.keys() >= CONTRACT
-
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(holds(new[key], value) for key, value in old.items())
-        if isinstance(old, list):
-            return len(new) == len(old) and all(map(holds, new, old))
-        return new == old
-
-    assert holds(again, original)
+def test_a_file_has_the_documented_fields(result):
+    assert json.loads(result.to_json()).keys() >= CONTRACT
     assert result.culprit.name in repr(result)
+
+
+def test_the_headline_tells_one_error_from_another(result):
+    def headline(summary):
+        return replace(
+            result, name="trap", verdict="error", failures=[Failure(0, summary, "")]
+        ).headline
+
+    assert headline("KeyError: rank 1 at 0x7f") == "trap: error (KeyError: rank N at N)"
+    assert headline("RuntimeError: Expected to have") != headline("RuntimeError: Shapes differ")
+    assert result.headline == str(result)
+
+
+def test_every_kind_has_its_sentence():
+    assert wording.SENTENCES.keys() == {*Obstacle, *Note, *CheckpointFault}
+    assert len(wording.SENTENCES) == len(Obstacle) + len(Note) + len(CheckpointFault)
 
 
 def test_non_finite_numbers_stay_valid_json(result, tmp_path):

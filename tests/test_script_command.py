@@ -18,12 +18,20 @@ from user_scripts import write
 
 COMMAND = [Path(sys.executable).with_name("compile-cookbook"), "check"]
 LOOKS_AROUND = """
-    import atexit, json, __main__, sibling
+    import json, signal, __main__, sibling
     seen = [sys.argv, __name__, __main__.__file__, os.getcwd(), sibling.NAME]
     seen.append(os.getcwd() in sys.path)
     with open(f"seen{rank}", "a") as file:
         print(json.dumps([*seen, hash("text")]), file=file)
-    atexit.register(lambda: open("unwound", "w"))
+    signal.signal(signal.SIGTERM, lambda *_: open("saved on SIGTERM", "w"))
+"""
+SAVES_ON_THE_WAY_OUT = """
+    try:
+        loss_of(model).backward()
+        optimizer.step()
+    except BaseException:
+        open("saved while unwinding", "w")
+        raise
 """
 
 
@@ -31,7 +39,7 @@ LOOKS_AROUND = """
 def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
     (folder := tmp_path / "my code").mkdir()
     (folder / "sibling.py").write_text("NAME = 'beside it'")
-    script = write(folder, seed=LOOKS_AROUND)
+    script = write(folder, seed=LOOKS_AROUND, loop=SAVES_ON_THE_WAY_OUT)
     arguments = ["my code/train.py", "--steps", "7", "--help", "--", "a b; $HOME", ""]
     command = [*COMMAND, "--steps", "2", "--json", "new/result.json", *arguments]
     done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
@@ -43,7 +51,7 @@ def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
     assert [len(lines) for lines in runs] == [2, 2] and runs[0][0] == runs[0][1] != runs[1][0]
     expected = [arguments, "__main__", str(script), str(tmp_path), "beside it", False]
     assert json.loads(runs[0][0])[:-1] == expected
-    assert not (tmp_path / "unwound").exists()
+    assert list(tmp_path.glob("saved*")) == []
     assert_nothing_left(marked_env)
 
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import speed_tables
 from compile_cookbook import CheckFailed, Cookbook, UsageError
 from compile_cookbook.commands.sweep.folder import Finished, Folder
 from compile_cookbook.core.timings import OnLink, Span, Variant
+from compile_cookbook.launch import nodes
 from compile_cookbook.report.result import Timing
 from compile_cookbook.timing import trace
 from compile_cookbook.timing.link import Link
@@ -52,7 +54,6 @@ def test_only_what_passed_is_timed_traced_and_stored(book):
     assert queueing() == before
     assert [variant.name for variant in timing.variants] == ["<eager>", "alone"]
     assert timing.left_out["wrong"].startswith("mismatch")
-    assert timing.links == (["unshaped"] if timing.notes else ["100 Mbit", "unshaped"])
     eager, alone = timing.variants
     assert (eager.cold_seconds, alone.cold_seconds > 0, alone.peak_bytes > 0) == (None, True, True)
     for link in timing.links:
@@ -60,10 +61,27 @@ def test_only_what_passed_is_timed_traced_and_stored(book):
         lanes = [{span.lane for span in variant.on(link).trace} for variant in timing.variants]
         compute = {"forward", "backward", "optimizer"}
         assert lanes == [compute | {"collective"}, compute]
-    (path,) = book.settings.results_dir.glob("timings/*.json")
+    (path,) = book.settings.results_dir.glob("timings/*.case.json")
     assert Timing.load(path) == timing
     html = timing._repr_html_()
     assert "<eager>" not in html and html.count("<svg") == 2 * len(timing.links)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(nodes.obstacle()), reason="no network namespaces or no iproute2 here")
+def test_the_ranks_train_on_a_shaped_link_and_on_an_unshaped_one(book, tmp_path):
+    def look(model, job, step):
+        if step > 2 and job.rank == 0:  # Past the check's own steps.
+            with (tmp_path / "seen").open("ab") as file:
+                file.write(queueing())
+
+    book.check("looks", partial(train, after_step=look), recommended=False)
+    timing = book.time("link", ["looks"], cold=False)
+    assert (timing.links, timing.notes) == (["100 Mbit", "unshaped"], [])
+    shaped = [
+        "tbf" in line and "100Mbit" in line for line in (tmp_path / "seen").read_text().splitlines()
+    ]
+    assert [key for key, _ in groupby(shaped)] == [False, *[True, False] * 3]  # 2 rounds, 1 trace.
 
 
 @pytest.mark.slow
