@@ -41,6 +41,7 @@ nav:
       - sweeps.md
       - parity.md
       - results.md
+      - architecture.md
       - launcher.md
       - adding-a-recipe.md
 

@@ -100,7 +100,7 @@ def hosted(marked):
             options = {"timeout": timeout, "threads": 1, "on_status": lambda text: None}
             outcome = launcher.run_hosted(start, function, Settings(device="cpu"), **options)
         left = {
-            (process.ppid(), "launch.agent" in process.cmdline()[3])
+            (process.ppid(), "launch.agent" in process.cmdline()[2])
             for process in marked_processes(marked)
         }
         assert left == {(os.getpid(), True)}

@@ -1,5 +1,6 @@
 """Each fault is planted in a real two-rank run, and must get its verdict and its culprit."""
 
+import random
 from functools import partial
 
 import pytest
@@ -149,6 +150,20 @@ def test_a_buffer_that_only_compile_gets_wrong():
 
     result = check(settings={"model": tiny(partial(Net, middle))})
     assert culprit(result) == (1, 0, "buffer", "middle.average")
+
+
+def test_a_draw_that_changes_nothing_does_not_cost_the_reference():
+    class LayerDrop(nn.GELU):
+        def forward(self, x):
+            return (
+                x if torch.compiler.disable(lambda: random.random())() < 0 else super().forward(x)
+            )
+
+    def double(model, job, step):
+        model.first.weight.grad *= 2
+
+    result = check(before_step=double, settings={"model": tiny(partial(Net, LayerDrop))})
+    assert culprit(result) == (1, 0, "gradient", "first.weight")
 
 
 def test_clipping_that_the_loop_forgot():

@@ -49,8 +49,43 @@ NOT_REDUCED = {
     "only_the_loss_is_reduced": BARE
     | {"loop": STEP + "dist.all_reduce(torch.stack([loss_of(model).detach()] * 2))"},
     "a_head_outside_the_wrapper": {"wrap": "net.first = DDP(net.first)\nmodel = fast(net)"},
+    "a_head_on_the_wrapper": {
+        "wrap": "wrapper = DDP(fast(net))\nwrapper.head = nn.Linear(4, 4)\n"
+        "model = lambda x: wrapper.head(wrapper(x))",
+        "optimizer": "optimizer = torch.optim.SGD(wrapper.parameters(), lr=0.1)",
+    },
+    "a_head_that_the_last_rank_owns": {
+        "wrap": "net.first = DDP(net.first)\nmodel = fast(net)",
+        "optimizer": ZERO.format(1e-2),
+    },
+    "only_a_confusion_matrix_is_reduced": BARE
+    | {"loop": STEP + "dist.all_reduce(torch.ones(4, 4))"},
 }
 REDUCED = {
+    "to_their_owners": BARE
+    | OWNERS
+    | {
+        "loop": OWNERS["loop"].replace(
+            "optimizer.step()",
+            "for i, p in enumerate(net.parameters()):\n    dist.reduce(p.grad, i % 2)\n"
+            "optimizer.step()",
+        )
+    },
+    "into_a_buffer_before_the_step": BARE
+    | {
+        "optimizer": SLICED.format("gradient = p.main_grad", 0.1),
+        "loop": """
+            loss_of(model).backward()
+            for p in net.parameters():
+                p.main_grad = p.grad / 2
+                dist.all_reduce(p.main_grad)
+            optimizer.step()
+            net.zero_grad()
+        """,
+    },
+    "under_ddp_with_an_ema_on_rank_0": {
+        "wrap": "model = DDP(fast(net))\nema = nn.ModuleList([net, Net()]) if rank == 0 else None"
+    },
     "zero_under_ddp": {"optimizer": ZERO.format(0.0)},
     "in_the_optimizer_at_a_learning_rate_of_0": BARE | {"optimizer": REDUCING},
     "into_a_copy": BARE | {"optimizer": SLICED.format("dist.all_reduce(gradient)", 0.1)},
@@ -73,6 +108,28 @@ def test_gradients_may_be_reduced_anywhere(kind, tmp_path):
     assert result.verdict == "pass", repr(result)
 
 
+NOT_SHOWN_TO_BE_REDUCED = {
+    "a_temperature_outside_the_wrapper": {
+        "wrap": "wrapper, scale = DDP(fast(net)), nn.Parameter(torch.ones(()))\n"
+        "model = lambda x: scale * wrapper(x)",
+        "optimizer": ZERO.format(1e-2).replace("model.parameters()", "[scale, *net.parameters()]"),
+    },
+    "gradients_that_only_their_owners_have": BARE
+    | OWNERS
+    | {
+        "loop": OWNERS["loop"].replace(
+            "backward()", "backward(inputs=optimizer.param_groups[0]['params'])"
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("kind", NOT_SHOWN_TO_BE_REDUCED)
+def test_a_reduction_that_nothing_shows_is_no_pass(kind, tmp_path):
+    result = check(write(tmp_path, **NOT_SHOWN_TO_BE_REDUCED[kind]))
+    assert result.verdict == "inconclusive" and "averaged" in result.reason, repr(result)
+
+
 EAGER = "model = DDP(net)\n"
 FROZEN = "net.first.requires_grad_(False)\n"
 NOT_TRAINING = {
@@ -85,13 +142,27 @@ NOT_TRAINING = {
         "loop": "metric(torch.ones(2, 16))\n" + STEP,
     },
     "a_metric_beside_a_compiled_loss": {
-        "wrap": EAGER + "both = fast(lambda out, x: (out.square().mean(), net(x).argmax(1)))",
+        "wrap": EAGER + "both = fast(lambda out, x: (out.square().mean(), net(x).softmax(1)))",
         "loop": "x = torch.randn(8, 16, generator=data)\nboth(model(x), x)[0].backward()\n"
         "optimizer.step()",
     },
     "a_weight_penalty": {
         "wrap": EAGER + "penalized = fast(lambda x: x + sum(p.norm() for p in net.parameters()))",
         "loop": "penalized(loss_of(model)).backward()\noptimizer.step()\nnet.zero_grad()",
+    },
+    "a_penalty_on_the_distance_moved": {
+        "wrap": EAGER + "pairs = [(p, p.detach() + 1) for p in net.parameters()]\n"
+        "penalty = fast(lambda: sum((p - start).square().sum() for p, start in pairs))",
+        "loop": "(loss_of(model) + penalty()).backward()\noptimizer.step()\nnet.zero_grad()",
+    },
+    "a_saliency_map": {
+        "wrap": EAGER + "saliency = fast(torch.func.grad(lambda x: net(x).sum()))",
+        "loop": "saliency(torch.ones(2, 16))\n" + STEP,
+    },
+    "a_frozen_probe_inside_forward": {
+        "layers": "self.probe = nn.Linear(32, 1).requires_grad_(False)",
+        "forward": "self.logged = metric(x.detach())",
+        "wrap": EAGER + "metric = fast(lambda hidden: net.probe(hidden).mean())",
     },
     "validation_with_compiled_autograd_on": {
         "wrap": EAGER + "torch._dynamo.config.compiled_autograd = True\njudge = fast(net)",
@@ -104,6 +175,23 @@ TRAINING = {
         544 / 676,
     ),
     "with_a_metric": ({"loop": "fast(lambda x: net(x).argmax(1))(torch.ones(2, 16))\n" + STEP}, 1),
+    "with_no_batch": (
+        {
+            "layers": "self.z = nn.Parameter(torch.randn(8, 16))",
+            "wrap": "inner = net.forward\nnet.forward = lambda x: inner(net.z)\n"
+            "model = DDP(fast(net))",
+        },
+        1,
+    ),
+    "fsdp2_left_unsharded": (
+        {
+            "wrap": "from torch.distributed.fsdp import fully_shard\n"
+            "model = fully_shard(fast(net))",
+            "loop": "loss_of(model).backward()\nif step:\n    torch.no_grad()(loss_of)(model)\n"
+            "optimizer.step()\noptimizer.zero_grad()\nmodel.reshard()",
+        },
+        1,
+    ),
     "written_in_place": ({"forward": "x[:, :4] += self.last(x.clone())"}, 1),
 }
 
@@ -220,6 +308,7 @@ def test_a_name_that_the_other_rank_lacks_is_not_equal(tmp_path):
     extra = "if rank == 0:\n    net.last = nn.Sequential(net.last, nn.Linear(4, 4))\n"
     loop = "loss_of(model).backward()\ndist.all_reduce(net.first.weight.grad)\n"
     loop += "dist.all_reduce(net.first.bias.grad)\noptimizer.step()\nnet.zero_grad()"
+    loop += "\ndist.all_reduce(torch.ones(4, 4))  # A confusion matrix is no activation."
     result = check(write(tmp_path, wrap=extra + "model = fast(net)", loop=loop))
     assert result.verdict == "inconclusive" and "Only some ranks" in result.reason, repr(result)
 
@@ -229,6 +318,18 @@ def test_a_parameter_that_one_ranks_optimizer_lacks(tmp_path):
     result = check(write(tmp_path, optimizer=optimizer, loop=STEP))
     assert result.verdict == "mismatch", repr(result)
     assert (result.culprit.kind, result.culprit.name) == ("replica", "last.bias")
+
+
+@pytest.mark.parametrize(
+    ("forward", "verdict"),
+    [
+        ("x = F.dropout(x, training=torch.compiler.is_compiling())", "mismatch"),
+        ("x = x * torch.from_numpy(np.random.rand(32)).float()", "inconclusive"),
+    ],
+    ids=["dropout only under compile", "numpy"],
+)
+def test_only_numpy_excuses_other_random_numbers_without_inductor(forward, verdict, tmp_path):
+    assert check(write(tmp_path, forward=forward)).verdict == verdict
 
 
 def test_a_loss_that_cancels_to_zero_is_no_mismatch(tmp_path):

@@ -27,8 +27,8 @@ class RunSpec:
     rounding_noise: int = 0  # Its sign.
     low_precision_noise: bool = False
     watch_exchanges: bool = False
-    nonzero_lr: bool = False
-    negate_rank: int | None = None  # This rank's optimizer gets its gradients negated.
+    raise_lr: bool = False  # Far enough for every weight to move.
+    negate_rank: int | None = None  # This rank's loss is negated.
 
 
 class Values(Protocol):
@@ -88,9 +88,9 @@ class Conditions:
     # Of this step's graphs.
     drew_random: bool = False
     compiled_update: bool = False
+    numpy_state: bytes = b""  # Dynamo turns draws from this generator into draws from torch's.
     # Of its communication.
     collectives: int = 0  # Since the run began.
-    optimizer_communicated: bool = False
     exchanged_activations: bool = False  # Known only under RunSpec.watch_exchanges.
 
 

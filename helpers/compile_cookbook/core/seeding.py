@@ -34,9 +34,13 @@ def set_torch_random_state(states: Sequence[bytes]) -> None:
         restore(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def random_state() -> bytes:
-    """Changes when anything draws from Python's, NumPy's or torch's global generator."""
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch_random_state()))
+def numpy_random_state() -> bytes:
+    return hashlib.sha256(pickle.dumps(np.random.get_state())).digest()
+
+
+def python_random_state() -> bytes:
+    """Changes when anything draws from Python's or NumPy's global generator."""
+    return pickle.dumps(random.getstate()) + numpy_random_state()
 
 
 @contextmanager

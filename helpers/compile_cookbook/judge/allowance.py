@@ -19,6 +19,8 @@ _WEIGHT_ROUNDINGS = 2  # Between two optimizers that had the same gradients.
 _SAME_KERNELS = {"eager", "aot_eager"}  # Any other backend makes kernels that round elsewhere.
 
 Sizes = Mapping[str, tuple[float, int]]  # Each tensor's RMS and number of elements.
+View = Mapping[str, Whole]
+Tolerances = dict[str, Tolerance]
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def against_control(steps: Sequence[Sequence[Step]]) -> Precision:
     return replace(found, full=replace(found.full, floor=2e-4), low=replace(found.low, floor=5e-2))
 
 
-def sizes_of(tensors: Mapping[str, Whole]) -> Sizes:
+def sizes_of(tensors: View) -> Sizes:
     """Of the tensors that rounding can touch: not counters, and not masks that hold -inf."""
     real = {
         n: t
@@ -91,7 +93,7 @@ def reference_sizes(sizes: Sizes, precision: Precision) -> dict[str, float]:
 
 def tolerances(
     sizes: Mapping[str, float], rounding: Mapping[str, float], precision: Precision
-) -> dict[str, Tolerance]:
+) -> Tolerances:
     """`rounding` is how far each tensor moved when it was merely rounded in another way.
 
     A tensor of a few elements can round well by luck, so none gets less than the median of those
@@ -117,14 +119,25 @@ def gap(one: Whole | None, other: Whole | None) -> float:
     return 0.0 if first is None or second is None else distance(first, second)
 
 
+def calibrated(precision: Precision, values: View, baseline: View, *rounded: View) -> Tolerances:
+    """`rounded` are `baseline` with other rounding. With dropout on, `values` have other sizes."""
+    sizes = reference_sizes(sizes_of(baseline), precision)
+    moved = {n: max((gap(run.get(n), baseline[n]) for run in rounded), default=0.0) for n in sizes}
+    found = tolerances(sizes, moved, precision)
+    for name, size in floored_sizes(
+        sizes_of(values if values != baseline else {}), precision
+    ).items():
+        known = found.get(name, Tolerance(0.0, precision.of(name).floor))
+        found[name] = replace(known, size=max(size, known.size))
+    return found
+
+
 def _resolution(weight: Whole) -> float:
     dtype = weight.dtype
     return torch.finfo(dtype).eps * weight.rms if dtype and dtype.is_floating_point else 0.0
 
 
-def calibrated_updates(
-    before: Mapping[str, Whole], exact: Mapping[str, Whole], rounded: Mapping[str, Whole]
-) -> dict[str, Tolerance]:
+def calibrated_updates(exact: View, before: View, rounded: View) -> Tolerances:
     """An update's size is how far the weight should move."""
     moves = {name: (gap(before[name], weight), weight.numel) for name, weight in exact.items()}
     sizes = floored_sizes(moves, Precision())
@@ -132,9 +145,7 @@ def calibrated_updates(
     return tolerances(sizes, {name: gap(rounded[name], exact[name]) for name in exact}, Precision())
 
 
-def followed_updates(
-    before: Mapping[str, Whole], after: Mapping[str, Whole], compiled: bool
-) -> dict[str, Tolerance]:
+def followed_updates(compiled: bool, after: View, before: View) -> Tolerances:
     """For two optimizers with equal gradients. A compiled one may compute in bf16, as Muon does."""
     allowance, found = 5e-2 if compiled else FULL_PRECISION.floor, {}
     for name, weight in after.items():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -11,12 +12,14 @@ from ..core.recording import Step, Table
 from ..core.results import Comparison, Kind, Problem
 from ..core.topology import Topology
 from . import allowance
-from .allowance import FULL_PRECISION, Precision
-from .assemble import Copies, Whole, assemble, seen_from
+from .allowance import FULL_PRECISION, Precision, Tolerances
+from .assemble import Whole, assemble, seen_from
 from .measure import Tolerance, compare
 
 Ranks = Sequence[Step]  # One step, on every rank.
-Tolerances = Callable[[int], dict[str, Tolerance]]  # For a rank's tensors.
+Steps = Sequence[Ranks]
+Tables = Sequence[Table]  # One for each rank.
+Rows = list[Comparison]
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,7 @@ def compare_copies(
     return replace(found, rank=have.first_rank_past(expected, tolerance.allowance * tolerance.size))
 
 
-def _names(
-    expected: Expected, kind: Kind, have: list[Table], want: Sequence[Table]
-) -> Iterator[Comparison]:
+def _names(expected: Expected, kind: Kind, have: Tables, want: Tables) -> Iterator[Comparison]:
     """A finding for each name that only one side has. Pipeline stages share their model's."""
     for group in expected.topology.data_groups:
         staged = {n for r in group for n, one in have[r].items() if one.layout.stage is not None}
@@ -65,131 +66,86 @@ def _names(
                 yield problem(expected.number, rank, kind, name, Problem.EXTRA)
 
 
-def _tensors(
-    expected: Expected,
-    kind: Kind,
-    have: list[Table],
-    want: list[Table],
-    tolerances: Tolerances,
-    named: Sequence[Table] = (),
+def _values(
+    number: int, kind: Kind, have: Tables, runs: list[Tables], allow: Callable[..., Tolerances]
 ) -> Iterator[Comparison]:
-    """`named` says which names there must be, if `want` does not."""
-    yield from _names(expected, kind, have, named or want)
-    actual, wanted = assemble(have), assemble(want)
-    done: dict[object, Comparison] = {}  # Replicas that agree are measured once.
+    """`runs[0]` has the expected values. `allow` gets each of `runs` as a rank sees it."""
+    actual, assembled = assemble(have), list(map(assemble, runs))
+    allowed: dict[object, Tolerances] = {}  # Most ranks see the same, and are measured once.
+    passed: dict[object, Comparison] = {}
     for rank in range(len(have)):
-        own = {n: c for n, copies in actual.items() for c in copies if c.ranks[0] == rank}
-        theirs, allowed = seen_from(rank, wanted), tolerances(rank) if own else {}
-        for name, copy in ((n, c) for n, c in own.items() if n in (named or want)[rank]):
-            if (key := (name, copy, peer := theirs.get(name))) in done:
-                row, first = done[key], next(c for c in actual[name] if c == copy)
-                yield replace(row, rank=copy.ranks[first.ranks.index(row.rank)])
+        views = [seen_from(rank, copies) for copies in assembled]
+        if (key := tuple(tuple(view.items()) for view in views)) not in allowed:
+            allowed[key] = allow(*views)
+        tolerances = allowed[key]
+        for name, copy in ((n, c) for n, copies in actual.items() for c in copies):
+            if copy.ranks[0] != rank:
                 continue
-            tolerance = allowed.get(name) or Tolerance(
-                peer.rms if peer else 0, FULL_PRECISION.floor
-            )
-            done[key] = compare_copies(expected.number, kind, name, copy, peer, tolerance)
-            yield done[key]
-
-
-def _once_for_each_view(
-    tables: list[Copies], measure: Callable[..., dict[str, Tolerance]]
-) -> Tolerances:
-    """Calls `measure` with each table as a rank sees it. Most ranks see the same."""
-    known: dict[object, dict[str, Tolerance]] = {}
-
-    def for_rank(rank: int) -> dict[str, Tolerance]:
-        views = [seen_from(rank, copies) for copies in tables]
-        if (key := tuple(tuple(view.items()) for view in views)) not in known:
-            known[key] = measure(*views)
-        return known[key]
-
-    return for_rank
-
-
-def _calibrated(expected: Expected, table: Callable[[Step], Table]) -> Tolerances:
-    def measure(*views: dict[str, Whole]) -> dict[str, Tolerance]:
-        values, baseline, *rounded = views
-        precision = expected.precision
-        sizes = allowance.reference_sizes(allowance.sizes_of(baseline), precision)
-        moved = {
-            n: max((allowance.gap(r.get(n), baseline[n]) for r in rounded), default=0.0)
-            for n in sizes
-        }
-        found = allowance.tolerances(sizes, moved, precision)
-        if values != baseline:  # The same allowances at other sizes, as with dropout on.
-            for name, size in allowance.floored_sizes(
-                allowance.sizes_of(values), precision
-            ).items():
-                known = found.get(name, Tolerance(0.0, precision.of(name).floor))
-                found[name] = replace(known, size=max(size, known.size))
-        return found
-
-    runs = [expected.ranks, expected.baseline or expected.ranks, *expected.rounded]
-    return _once_for_each_view([assemble(list(map(table, run))) for run in runs], measure)
+            if row := passed.get((name, copy, want := views[0].get(name))):
+                yield replace(row, rank=rank)
+                continue
+            exact = tolerances.get(name) or Tolerance(want.rms if want else 0, FULL_PRECISION.floor)
+            yield (row := compare_copies(number, kind, name, copy, want, exact))
+            if not row.failed:
+                passed[name, copy, want] = row
 
 
 def _losses(ranks: Ranks, expected: Expected) -> Iterator[Comparison]:
-    pairs = (
-        pair
-        for run in expected.rounded
-        for pair in zip(run, expected.baseline or expected.ranks, strict=True)
-    )
-    moved = [abs(a.loss - b.loss) for a, b in pairs if a.loss is not None and b.loss is not None]
-    rounding = {"loss": max(moved, default=0.0)}
-    tolerance = allowance.tolerances({"loss": expected.loss_size}, rounding, expected.precision)[
-        "loss"
+    baseline = expected.baseline or expected.ranks
+    pairs = [
+        (a.loss, b.loss) for run in expected.rounded for a, b in zip(run, baseline, strict=True)
     ]
+    moved = max((abs(a - b) for a, b in pairs if a is not None and b is not None), default=0.0)
+    allowed = allowance.tolerances(
+        {"loss": expected.loss_size}, {"loss": moved}, expected.precision
+    )
     for rank, (have, want) in enumerate(zip(ranks, expected.ranks, strict=True)):
         if have.loss is None or want.loss is None:
             continue
-        if not (expected.baseline or math.isfinite(have.loss) or math.isfinite(want.loss)):
-            continue  # Without compile too, and the gradients may still be sound.
-        pair = torch.tensor([have.loss, want.loss], dtype=torch.float64, device="cpu")
-        yield compare(expected.number, rank, "loss", "loss", pair[0], pair[1], tolerance)
+        # A script's loss may be NaN without compile too, and its gradients still be sound.
+        if expected.baseline or math.isfinite(have.loss) or math.isfinite(want.loss):
+            pair = torch.tensor([have.loss, want.loss], dtype=torch.float64, device="cpu")
+            yield compare(expected.number, rank, "loss", "loss", pair[0], pair[1], allowed["loss"])
 
 
-def _gradients(ranks: Ranks, expected: Expected, evaluation: int) -> Iterator[Comparison]:
-    def table(step: Step) -> Table:
-        found = [step.gradients, *step.later_gradients][evaluation : evaluation + 1] or [{}]
-        return {n: one for n, one in found[0].items() if n in step.weights or not step.before}
-
-    have, want = list(map(table, ranks)), list(map(table, expected.ranks))
-    named = list(map(table, expected.baseline or ()))  # What both runs lost is still missing.
-    rows = _tensors(expected, "gradient", have, want, _calibrated(expected, table), named)
-    suffix = f", evaluation {evaluation + 1}" if evaluation else ""
-    return (replace(row, name=row.name + suffix) for row in rows)
+def _table(ranks: Ranks, expected: Expected, kind: Kind, of: Callable[[Step], Table]) -> Rows:
+    runs = [ranks, expected.ranks, expected.baseline or expected.ranks, *expected.rounded]
+    have, want, baseline, *rounded = ([of(step) for step in run] for run in runs)
+    # A gradient that the control lost too is still missing. Buffers are the control's alone.
+    rows = list(_names(expected, kind, have, baseline if kind == "gradient" else want))
+    allow = partial(allowance.calibrated, expected.precision)
+    return [*rows, *_values(expected.number, kind, have, [want, baseline, *rounded], allow)]
 
 
-def compare_step(ranks: Ranks, expected: Expected, *, buffers: bool = True) -> list[Comparison]:
+def _gradients(evaluation: int, step: Step) -> Table:
+    """Of the parameters that this rank updated."""
+    found, *_ = [step.gradients, *step.later_gradients][evaluation:] or [{}]
+    return {name: one for name, one in found.items() if name in step.weights or not step.before}
+
+
+def compare_step(ranks: Ranks, expected: Expected, *, buffers: bool = True) -> Rows:
     """Losses, gradients and buffers."""
-    rows = list(_losses(ranks, expected))
+    rows = [*_losses(ranks, expected), *_table(ranks, expected, "gradient", partial(_gradients, 0))]
     # A line search may end sooner or later. The update shows whether that mattered.
-    for evaluation in range(1 + min(len(s.later_gradients) for s in [*ranks, *expected.ranks])):
-        rows += _gradients(ranks, expected, evaluation)
-    if buffers:
-        have, want = ([step.buffers for step in run] for run in (ranks, expected.ranks))
-        alone = replace(expected, topology=Topology(len(ranks)))
-        rows += _tensors(alone, "buffer", have, want, _calibrated(expected, attrgetter("buffers")))
-    return rows
+    for index in range(1, 1 + min(len(s.later_gradients) for s in [*ranks, *expected.ranks])):
+        later = _table(ranks, expected, "gradient", partial(_gradients, index))
+        rows += [replace(row, name=f"{row.name}, evaluation {index + 1}") for row in later]
+    alone = replace(expected, topology=Topology(len(ranks)))
+    return rows + _table(ranks, alone, "buffer", attrgetter("buffers")) if buffers else rows
 
 
-def compare_updates(ranks: Ranks, expected: Expected) -> list[Comparison]:
+def compare_updates(ranks: Ranks, expected: Expected) -> Rows:
     """`expected` is what an optimizer made of the same weights and the same gradients."""
-    have, want = ([step.weights for step in run] for run in (ranks, expected.ranks))
-    tables = [assemble([step.before for step in expected.ranks]), assemble(want)]
-    if expected.rounded:
-        tables.append(assemble([step.weights for step in expected.rounded[0]]))
-        tolerances = _once_for_each_view(tables, allowance.calibrated_updates)
-    else:
-        compiled = any(step.conditions.compiled_update for step in ranks)
-        tolerances = _once_for_each_view(
-            tables, lambda *views: allowance.followed_updates(views[0], views[1], compiled)
-        )
+    runs = [ranks, expected.ranks, *expected.rounded]
+    have, want, *rounded = ([step.weights for step in run] for run in runs)
+    compiled = any(step.conditions.compiled_update for step in ranks)
+    allow = (
+        allowance.calibrated_updates if rounded else partial(allowance.followed_updates, compiled)
+    )
+    before = [step.before for step in expected.ranks]
+    rows = _values(expected.number, "update", have, [want, before, *rounded], allow)
     # A factor of the weight says nothing of its update.
-    return [
-        replace(row, scale=None) for row in _tensors(expected, "update", have, want, tolerances)
-    ]
+    return [*_names(expected, "update", have, want), *(replace(row, scale=None) for row in rows)]
 
 
 def reached_by_low_precision(rounded: Ranks, expected: Expected) -> frozenset[str]:

@@ -4,16 +4,16 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
 import torch
+from torch import Tensor
 
-from ..core.recording import Step, Table
+from ..core.recording import Step, Table, TensorRecord
 from ..core.results import Comparison, Problem
 from . import allowance
 from .allowance import FULL_PRECISION, Precision
 from .assemble import Whole, assemble, seen_from
-from .compare import Ranks, compare_copies, problem
+from .compare import Ranks, Steps, compare_copies, problem
 from .measure import Tolerance
 
-Steps = Sequence[Ranks]
 _ENOUGH_ELEMENTS = 16  # Fewer can all keep their update by chance, if it follows only a sign.
 
 
@@ -48,29 +48,22 @@ def _gradients(ranks: Ranks) -> list[Table]:
     return [{n: one for n, one in step.gradients.items() if n in updated} for step in ranks]
 
 
-def _updated_by_some(ranks: Ranks) -> set[str]:
-    """Parameters that one rank's optimizer updates, and another rank only holds."""
-    updated = {name for step in ranks for name in step.weights}
-    return {n for step in ranks for n in step.before if n in updated and n not in step.weights}
-
-
 def compare_replicas(
     number: int, ranks: Ranks, *, unclear: Collection[str] = (), reduced_later: Collection[str] = ()
 ) -> list[Comparison]:
     """`unclear` tensors may be no replicas, and `reduced_later` gradients are still local."""
     rows = [row for row, _ in _pairs(number, _gradients(ranks)) if row.name not in reduced_later]
     rows += [row for row, _ in _pairs(number, [step.weights for step in ranks])]
-    shared = _updated_by_some(ranks)  # Those are sent to the others after the step, if at all.
+    # What one rank updates and another only holds is sent over after the step, if at all.
+    shared = {n for a in ranks for b in ranks for n in a.weights if n not in b.weights}
     before = [{name: one for name, one in step.before.items() if name in shared} for step in ranks]
     rows += [row for row, _ in _pairs(number, before)]
-    groups = {
-        (name, rank): 0
-        for s in ranks
-        for name, one in _held(s).items()
-        for rank in one.layout.group
-    }
-    lacking = ((n, r) for n, r in groups if r < len(ranks) and n not in _held(ranks[r]))
-    rows += [problem(number, rank, "replica", name, Problem.MISSING) for name, rank in lacking]
+    groups = {name: one.layout.group for step in ranks for name, one in _held(step).items()}
+    for name, group in groups.items():
+        lacking = (
+            rank for rank, step in enumerate(ranks) if rank in group and name not in _held(step)
+        )
+        rows += [problem(number, rank, "replica", name, Problem.MISSING) for rank in lacking]
     return [row for row in rows if row.name not in unclear]
 
 
@@ -84,8 +77,9 @@ def unequal_gradients(steps: Steps) -> dict[str, bool]:
 
 
 def weights_stay_equal(steps: Steps) -> bool:
+    """To the bit."""
     pairs = (pair for ranks in steps for pair in _pairs(1, [step.weights for step in ranks]))
-    return not any(row.failed for row, _ in pairs)
+    return not any(row.error or row.problem for row, _ in pairs)
 
 
 def started_apart(steps: Steps) -> set[str]:
@@ -102,8 +96,10 @@ def unwrapped(steps: Steps) -> set[str]:
     return {name for table in tables for name, one in table.items() if not one.layout.wrapper}
 
 
-def updated_by_some(steps: Steps) -> set[str]:
-    return set[str]().union(*map(_updated_by_some, steps))
+def without_peer_gradient(steps: Steps) -> set[str]:
+    """Parameters that one rank updates, and that another holds with no gradient."""
+    pairs = ((one, other) for ranks in steps for one in ranks for other in ranks)
+    return {n for a, b in pairs for n in a.weights if n in b.before and n not in b.gradients}
 
 
 def held_by_some(steps: Steps) -> set[str]:
@@ -118,28 +114,35 @@ def held_by_some(steps: Steps) -> set[str]:
     }
 
 
-def ignored_gradients(plain: Steps, negated: Steps, rank: int) -> set[str] | None:
-    """The parameters whose update stayed the same when `rank`'s gradients were negated.
+def ignored_rank(plain: Steps, negated: Steps, rank: int) -> dict[str, bool]:
+    """The updates that stayed the same when `rank`'s loss was negated, and whether that is proof.
 
-    An optimizer that averages over the ranks has none. One that only sends each parameter, or each
-    slice of it, from its owner to the others has many. None if no weight moved, so nothing shows.
+    Gradients that are averaged, wherever that happens, give none. Parameters, or slices of them,
+    that are only sent from their owner to the other ranks give many.
     """
-    tested: dict[str, torch.Tensor] = {}
-    changed: dict[str, torch.Tensor] = {}
+    moved: dict[str, Tensor] = {}
+    changed: dict[str, Tensor] = {}
     for ranks, others in zip(plain, negated, strict=False):
-        step, other = ranks[rank], others[rank]
-        for name, weight in step.weights.items():
-            records = weight, step.before[name], step.gradients[name], other.weights[name]
-            if len(loaded := [r.values.load().flatten() for r in records if r.values]) == 4:
-                after, before, gradient, theirs = loaded
-                tested[name] = tested.get(name, False) | ((after != before) & (gradient != 0))
-                changed[name] = changed.get(name, False) | (after != theirs)
-    if not (most := max((int(mask.sum()) for mask in tested.values()), default=0)):
-        return None
-    return {
-        name
-        for name, mask in tested.items()
-        for part in (slice(None), slice(len(mask) // len(plain[0])))  # All, and rank 0's slice.
-        if mask[part].sum() >= min(most, _ENOUGH_ELEMENTS)
-        if not (changed[name] & mask)[part].any()
-    }
+        for step, other in zip(ranks, others, strict=True):
+            for name, weight in step.weights.items():
+                after, before, theirs = map(_flat, (weight, step.before[name], other.weights[name]))
+                own = ranks[rank].gradients.get(name)
+                matters = _flat(own) != 0 if own and own.values else True
+                moved[name] = moved.get(name, False) | ((after != before) & matters)
+                changed[name] = changed.get(name, False) | (
+                    (after - theirs).abs() > 0.01 * (after - before).abs()
+                )
+    found = {}
+    for name, mask in moved.items():
+        both = torch.stack([mask, mask & ~changed[name]])
+        far_slice = both.chunk(len(plain[0]), 1)[0 if rank else -1]  # Another rank's.
+        counts = [(int(part[0].sum()), int(part[1].sum())) for part in (both, far_slice)]
+        proof = any(same > 0.99 * total and total >= _ENOUGH_ELEMENTS for total, same in counts)
+        if proof or counts[0][1] > 0.99 * counts[0][0]:
+            found[name] = proof
+    return found
+
+
+def _flat(record: TensorRecord) -> Tensor:
+    assert record.values is not None
+    return record.values.load().flatten()

@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core.recording import Recording, Step
+from ..core.recording import Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
 from ..core.topology import Topology
 from .allowance import Precision, floored_sizes, gap, makes_kernels, sizes_of
 from .assemble import assemble, seen_from
-from .compare import Expected, Ranks, compare_step, compare_updates, reached_by_low_precision
+from .compare import Expected, Ranks, Steps, compare_step, compare_updates, reached_by_low_precision
 from .measure import pooled_rms
-
-Steps = Sequence[Ranks]
 
 
 @dataclass(frozen=True)
@@ -94,16 +92,13 @@ def same_forward(have: Ranks, want: Ranks, precision: Precision) -> bool:
     return bool(losses) and all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in losses)
 
 
-def drew_other_numbers(have: Ranks, want: Ranks) -> bool:
-    """Whether compiled code drew from torch's generator where eager did not, as for `np.random`."""
-
-    def apart(one: Step, other: Step) -> bool:
-        return one.conditions.drew_random and one.random_state != other.random_state
-
-    return any(map(apart, have, want))
+def replaced_numpy(have: Ranks, want: Ranks) -> bool:
+    """Whether compiled code drew from torch's generator where eager drew from NumPy's."""
+    pairs = ((a.conditions, b.conditions) for a, b in zip(have, want, strict=True))
+    return any(own.drew_random and own.numpy_state != eager.numpy_state for own, eager in pairs)
 
 
 def may_draw_other_numbers(have: Ranks, want: Ranks) -> bool:
     """Inductor may also lay a tensor out differently, and the same numbers make another mask."""
     drew = any(step.conditions.drew_random for step in have)
-    return drew_other_numbers(have, want) or (drew and makes_kernels([have]))
+    return replaced_numpy(have, want) or (drew and makes_kernels([have]))

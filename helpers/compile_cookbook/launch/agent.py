@@ -23,7 +23,7 @@ from . import failures, scratch
 from . import rank as rank_module
 from .hosted_watch import HostedWatch
 from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
-from .protocol import LaunchDirectory, Outcome, Request, python_arguments
+from .protocol import LaunchDirectory, Outcome, Request, python_code
 
 
 class ClientGone(Exception):
@@ -34,7 +34,7 @@ def _start(directory: LaunchDirectory, request: Request) -> PContext:
     ranks, path = range(request.world_size), str(directory.path)
     if request.hosted:
         ranks, path = range(1), str(directory.launcher.path)
-    program = () if request.fork else python_arguments(rank_module.__name__)
+    program = () if request.fork else ("-Pc", python_code(rank_module.__name__))
     return start_processes(
         name="cookbook",
         entrypoint=rank_module.main if request.fork else sys.executable,

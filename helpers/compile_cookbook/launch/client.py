@@ -25,7 +25,7 @@ from ..core.settings import Settings
 from . import network, scratch
 from .hosted import Launch, host
 from .processes import stop_descendants
-from .protocol import LaunchDirectory, Outcome, Request, python_arguments
+from .protocol import LaunchDirectory, Outcome, Request, python_code
 from .task import Task
 from .worker import Worker
 
@@ -41,7 +41,7 @@ class _AgentProcess:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the agent
         client = str(os.getpid()), scratch.owner()
         self.process = subprocess.Popen(
-            [sys.executable, *python_arguments(f"{__package__}.agent"), *client, *arguments],
+            [sys.executable, "-Pc", python_code(f"{__package__}.agent"), *client, *arguments],
             stdin=subprocess.PIPE,
             stdout=self.log,
             stderr=self.log,

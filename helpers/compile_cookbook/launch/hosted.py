@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..core.settings import Settings
 from . import network, nodes
+from .protocol import python_code
 from .task import Task
 from .worker import Worker
 
@@ -52,7 +53,7 @@ def _write_entry_points(worker: Worker) -> Path:
     directory.put("worker", worker)
     script = directory.file("worker.py")
     script.write_text(
-        f"from {Worker.__module__} import run_from\n\nrun_from({str(directory.file('worker'))!r})\n"
+        python_code(Worker.__module__, f"run_from({str(directory.file('worker'))!r})")
     )
     interpreter = directory.file("python")
     interpreter.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')

@@ -14,10 +14,10 @@ LAUNCHER = "launcher"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def python_arguments(module: str) -> list[str]:
-    """To call `module.start`. Garbage collection would take a fifth of the time of its imports."""
+def python_code(module: str, call: str = "start(*sys.argv[1:])") -> str:
+    """Makes `call` in `module`, whose imports garbage collection would slow by a fifth."""
     imports = f"import gc, sys; gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
-    return ["-P", "-c", f"{imports}; m.start(*sys.argv[1:])"]
+    return f"{imports}; m.{call}"
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Carrying a function from a notebook cell to another process."""
 
+import gc
 import io
 import linecache
 import marshal
@@ -62,4 +63,8 @@ class Task:
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
         for name, lines in self.cells.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-        return cloudpickle.loads(self.function)
+        gc.disable()  # This may import Dynamo or a framework.
+        try:
+            return cloudpickle.loads(self.function)
+        finally:
+            gc.enable()

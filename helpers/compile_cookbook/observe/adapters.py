@@ -37,6 +37,12 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def has_values(parameter: Tensor) -> bool:
+    """Not on the meta device, and not a gathered copy whose memory FSDP has freed."""
+    values = local(parameter)
+    return not values.is_meta and (not values.numel() or values.untyped_storage().size() > 0)
+
+
 def _ranks(group: Any) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group))
 
@@ -169,7 +175,7 @@ def _fsdp1(fsdp: Any) -> Iterator[tuple[Any, LocalParameter]]:
         yield origin, LocalParameter(flat, flat._local_shard[part], layout, gradient)
 
 
-def _by_kind(parameter: Tensor) -> LocalParameter:
+def by_kind(parameter: Tensor) -> LocalParameter:
     if hasattr(parameter, "ds_id"):
         return _zero3(parameter)
     if hasattr(parameter, "_hp_mapping"):
@@ -200,7 +206,7 @@ def local_parameters(model: nn.Module) -> dict[str, LocalParameter]:
     }
     taken = {id(found.parameter): name for name, found in in_fsdp1.items()}
     found = {
-        taken.get(id(parameter), name): _by_kind(parameter)
+        taken.get(id(parameter), name): by_kind(parameter)
         for name, parameter in structure.parameters(model).items()
     }
     return {name: _normalized(one) for name, one in (found | in_fsdp1).items()}

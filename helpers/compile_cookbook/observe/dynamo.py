@@ -1,6 +1,7 @@
 """Reading what Dynamo compiles, breaks on and recompiles, through its private APIs."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from traceback import FrameSummary
@@ -15,7 +16,7 @@ from ..core.torch_private import tensors_in
 @dataclass(frozen=True, eq=False)
 class CompiledGraph:
     backend: str
-    model_inputs: list[int]  # Positions of the inputs that take part in a forward pass.
+    model_inputs: list[list[int]]  # For each output, the inputs that reach it in a forward pass.
     has_backward: bool  # It computes gradients itself, as with torch.autograd.grad.
     low_precision: str  # The type of a value in it with 16 bits or fewer, if there is one.
     leaves_autocast: bool  # It has a region with autocast turned off.
@@ -23,11 +24,19 @@ class CompiledGraph:
     buckets: list[tuple[int, list[Tensor]]]
 
 
-def backward_nodes(outputs: Any) -> list[Any]:
-    """Where a backward pass enters what made `outputs`."""
-    tensors = tensors_in(outputs)
-    tensors += [tensor._base for tensor in tensors if tensor._base is not None]
-    return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+def on_backward(output: object, action: Callable[[], None]) -> bool:
+    """Call `action` when a gradient reaches `output`. False if none can."""
+    tensors = [output, output._base] if isinstance(output, Tensor) else []
+    edges = [(t.grad_fn, t.output_nr) for t in tensors if t is not None and t.grad_fn]
+    for node, position in edges:
+
+        def hook(gradients: Any, position: int = position) -> None:
+            # Compiled autograd traces this hook, and must find nothing to do in it.
+            if not torch.compiler.is_compiling() and gradients[position] is not None:
+                action()
+
+        node.register_prehook(hook)
+    return bool(edges)
 
 
 def _values(node: fx.Node) -> list[Tensor]:
@@ -43,27 +52,30 @@ def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     return found
 
 
-def _model_inputs(graph: fx.Graph, inputs: list[Any]) -> list[int]:
-    """The inputs that meet a batch of data on their way to a differentiable output.
-
-    That leaves out weights that only feed a metric, and weights that only feed a penalty term.
-    """
+def _model_inputs(graph: fx.Graph, inputs: list[Any]) -> list[list[int]]:
+    """An input must pass through a layer or meet a batch, which one in a penalty does not."""
     placeholders = graph.find_nodes(op="placeholder")
     pairs = zip(placeholders, inputs, strict=False)
     from_weights = {node for node, value in pairs if isinstance(value, nn.Parameter)}
-    meet_data = []
-    for node in graph.nodes:
+    forward = []
+    for node in (node for node in graph.nodes if node.op.startswith("call")):
         sources = [source for source in node.all_input_nodes if _values(source)]
+        shapes = {str(_values(source)[0].shape) for source in sources}
         data = [source for source in sources if source not in from_weights]
-        if sources and not data:
+        # An input of a weight's own shape, beside it, is such as the weight's starting value.
+        anchors = len(shapes) == 1 and all(source.op == "placeholder" for source in data)
+        layers = "linear|conv|embedding|matmul|mm|einsum" if data else "linear|conv|embedding"
+        if re.match(layers, getattr(node.target, "__name__", str(node.target))):
+            forward.append(node)
+        elif len(data) < len(sources) and (anchors or not data):
             from_weights.add(node)
-        elif node.op != "output" and any(v.dim() for source in data for v in _values(source)):
-            meet_data.append(node)
-    outputs = graph.output_node().all_input_nodes
-    differentiable = [node for node in outputs if any(v.requires_grad for v in _values(node))]
+        elif any(value.dim() for source in data for value in _values(source)):
+            forward.append(node)
+    used = _ancestors(forward)
     in_place = [node for node in graph.nodes if not node.users and node.op.startswith("call")]
-    used = _ancestors(meet_data) & _ancestors([*(differentiable or outputs), *in_place])
-    return [position for position, node in enumerate(placeholders) if node in used]
+    outputs: Any = graph.output_node().args[0]
+    reaching = (used & _ancestors([*in_place, *[o] * isinstance(o, fx.Node)]) for o in outputs)
+    return [[i for i, node in enumerate(placeholders) if node in found] for found in reaching]
 
 
 def _describe(gm: Any, inputs: list[Any], backend: str) -> CompiledGraph:

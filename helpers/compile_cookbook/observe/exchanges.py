@@ -11,6 +11,7 @@ from ..core import torch_private
 
 # What these communicate says nothing new: the adapters know them, or they are SyncBatchNorm.
 _KNOWN = re.compile(r"torch/distributed/(tensor|fsdp|pipelining)/|torch/nn/modules/_functions")
+_FORWARD = re.compile(r"torch/(nn/modules/module|autograd/function)\.py")
 
 
 class ExchangeWatcher(TorchDispatchMode):
@@ -22,14 +23,15 @@ class ExchangeWatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.before_backward &= not torch_private.in_backward()
-        if self.before_backward and "c10d" in func.namespace and not _called_by_known_code():
-            batched = any(tensor.dim() > 1 for tensor in torch_private.tensors_in(args))
-            wanted = "send|recv|reduce|gather|scatter|to_?all" if batched else "send|recv"
-            self.exchanged |= bool(re.search(wanted, func.name()))
+        if self.before_backward and "c10d" in func.namespace:
+            self.exchanged |= _carries_activations(func.name(), torch_private.tensors_in(args))
         return func(*args, **(kwargs or {}))
 
 
-def _called_by_known_code() -> bool:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(2)))
-    caller = next((file for file in files if "/torch/" not in file or _KNOWN.search(file)), "")
-    return bool(_KNOWN.search(caller))
+def _carries_activations(operation: str, tensors: list[Any]) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(2))]
+    if _KNOWN.search(next((f for f in files if "/torch/" not in f or _KNOWN.search(f)), "")):
+        return False
+    in_forward = any(map(_FORWARD.search, files)) or any(t.grad_fn for t in tensors)
+    batched = in_forward and any(tensor.dim() > 1 for tensor in tensors)
+    return bool(re.search("send|recv" + "|reduce|gather|scatter|to_?all" * batched, operation))

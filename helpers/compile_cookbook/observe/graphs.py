@@ -8,6 +8,7 @@ import re
 import sys
 import sysconfig
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from traceback import FrameSummary
@@ -30,14 +31,19 @@ from .models import Models, live_modules
 Input = int | tuple[int, str]
 
 
+Graphs = defaultdict[CompiledGraph, set[Input]]
+
+
 @dataclass
 class Activity:
     """What compiled code did in one step."""
 
-    trained: dict[CompiledGraph, set[Input]] = field(default_factory=dict)
-    awaiting: dict[CompiledGraph, set[Input]] = field(default_factory=dict)  # A backward pass.
-    frozen: dict[CompiledGraph, set[Input]] = field(default_factory=dict)
+    trained: Graphs = field(default_factory=lambda: Graphs(set))
+    awaiting: Graphs = field(default_factory=lambda: Graphs(set))  # A backward pass.
+    frozen: Graphs = field(default_factory=lambda: Graphs(set))
+    self_contained: Graphs = field(default_factory=lambda: Graphs(set))  # With their own backward.
     took_trainable: bool = False  # Some graph did, whether or not a backward pass followed.
+    called_backward: bool = False  # Outside any graph.
     drew_random: bool = False
     in_optimizer: bool = False
 
@@ -75,42 +81,39 @@ class GraphWatcher:
                 if torch_private.in_compiled_autograd():  # Which runs no hook.
                     self.activity.trained |= {**self.activity.awaiting, graph: set()}
                 return compiled(*args, **kwargs)
-            tensors = [args[i] for i in graph.model_inputs if isinstance(args[i], Tensor)]
-            inputs, state = self._identify(tensors), torch_random_state()
+            inputs, state = self._identify(args), torch_random_state()
             outputs = compiled(*args, **kwargs)
             self.activity.drew_random |= state != torch_random_state()
-            self._await_backward(graph, inputs, outputs, any(t.requires_grad for t in tensors))
+            for output, positions in zip(outputs, graph.model_inputs, strict=False):
+                tensors = [args[i] for i in positions if isinstance(args[i], Tensor)]
+                used = {one for tensor in tensors for one in inputs[id(tensor)]}
+                self._follow(graph, output, used, any(t.requires_grad for t in tensors))
             return outputs
 
         return run
 
-    def _identify(self, tensors: list[Tensor]) -> set[Input]:
+    def _identify(self, args: tuple[Any, ...]) -> dict[int, list[Input]]:
+        """What each tensor among `args` is, by its id."""
         if self._attributes is None:
             modules = live_modules()
             self._attributes = [(m, n) for m in modules for n in torch_private.tensor_attributes(m)]
-        given = set(map(id, tensors))
-        return {id(tensor) for tensor in tensors if tensor.is_leaf} | {
-            (id(module), name)
-            for module, name in self._attributes
-            if id(torch_private.held_tensor(module, name)) in given
-        }
+        tensors = (arg for arg in args if isinstance(arg, Tensor))
+        found: dict[int, list[Input]] = {id(t): [id(t)] if t.is_leaf else [] for t in tensors}
+        for module, name in self._attributes:
+            found.get(id(torch_private.held_tensor(module, name)), []).append((id(module), name))
+        return found
 
-    def _await_backward(
-        self, graph: CompiledGraph, inputs: set[Input], outputs: Any, trainable: bool
+    def _follow(
+        self, graph: CompiledGraph, output: object, used: set[Input], trainable: bool
     ) -> None:
-        def count(*_: object) -> None:
-            if not torch.compiler.is_compiling():  # Compiled autograd traces this hook.
-                self.activity.trained.setdefault(graph, set()).update(inputs)
-
-        self.activity.took_trainable |= trainable
-        for node in (nodes := dynamo.backward_nodes(outputs)):
-            node.register_prehook(count)
+        activity = self.activity
+        activity.took_trainable |= trainable
         if graph.has_backward:
-            count()
-        elif nodes:
-            self.activity.awaiting.setdefault(graph, set()).update(inputs)
-        elif not (nodes or trainable) and _is_frozen_layer(outputs):
-            self.activity.frozen.setdefault(graph, set()).update(inputs)
+            activity.self_contained[graph] |= used
+        if dynamo.on_backward(output, lambda: self.activity.trained[graph].update(used)):
+            activity.awaiting[graph] |= used
+        elif used and not trainable and _is_frozen_layer(output):
+            activity.frozen[graph] |= used
 
     def end_step(
         self, number: int, models: Models, names: Mapping[int, str], *, warm_up: bool
@@ -119,13 +122,18 @@ class GraphWatcher:
         activity, self.activity = self.activity, Activity()
         # Frozen layers have no backward pass. They count, unless they led only into a validation.
         frozen = activity.frozen if activity.trained or not activity.took_trainable else {}
-        inputs = set[Input]().union(*activity.trained.values(), *frozen.values())
+        counted = [
+            activity.trained,
+            frozen,
+            {} if activity.called_backward else activity.self_contained,
+        ]
+        inputs = {one for graphs in counted for used in graphs.values() for one in used}
         for module in models.modules(nn.Module):
             own = module.named_parameters(recurse=False)
             inputs |= {id(parameter) for name, parameter in own if (id(module), name) in inputs}
         used = {name for key, name in names.items() if key in inputs}
         self.compiled_parameters |= used
-        self._ran |= dict.fromkeys([*frozen, *activity.trained])
+        self._ran |= {graph: None for graphs in counted for graph in graphs}
         if not used:
             self.uncompiled_steps.append(number)
         reasons = dynamo.recompile_reasons()
@@ -163,13 +171,12 @@ class GraphWatcher:
         return list(dict.fromkeys(found))
 
 
-def _is_frozen_layer(outputs: Any) -> bool:
-    """Whether these are activations inside the forward pass of a model that is being trained."""
+def _is_frozen_layer(output: object) -> bool:
+    """Whether this is an activation inside the forward pass of a model that is being trained."""
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
     modules = (caller for caller in callers if isinstance(caller, nn.Module))
-    return any(tensor.is_floating_point() for tensor in torch_private.tensors_in(outputs)) and any(
-        parameter.requires_grad for module in modules for parameter in module.parameters()
-    )
+    batched = isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1
+    return batched and any(p.requires_grad for module in modules for p in module.parameters())
 
 
 def _first_line(text: str) -> str:

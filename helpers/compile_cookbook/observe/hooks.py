@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from ..core import torch_private
 from ..core.errors import ObserverError
 from ..launch.rank import report_status
+from ..launch.worker import own_rank
 from .adapters import local
 from .models import live
 from .recorder import Recorder
@@ -50,19 +51,20 @@ class OptimizerHooks:
         *,
         before_backward: Callable[[], None] = lambda: None,
         after_step: Callable[["OptimizerHooks"], None] = lambda hooks: None,
-        nonzero_lr: bool = False,
     ) -> None:
-        self._recorder, self._nonzero_lr = recorder, nonzero_lr
+        self._recorder, self._spec = recorder, recorder.spec
         self._on_backward, self._on_step = before_backward, after_step
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
         self._backward_passes = 0
         self._losses: list[Tensor] = []
 
     def install(self) -> None:
-        backward = torch.autograd.backward
+        backward, negate = torch.autograd.backward, self._spec.negate_rank == own_rank()
 
         def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             self._note_backward(tensors)
+            if negate and not torch_private.in_backward():
+                tensors = torch_private.map_tensors(torch.neg, tensors)
             backward(tensors, *args, **kwargs)
 
         torch.autograd.backward = torch_private.untraced(watched_backward)
@@ -74,6 +76,7 @@ class OptimizerHooks:
     def _note_backward(self, tensors: object) -> None:
         if not torch_private.in_backward():
             self._on_backward()
+            self._recorder.graphs.activity.called_backward = True
             self._backward_passes += 1
             scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
             self._losses += [local(scalar.detach()).clone() for scalar in scalars]
@@ -86,8 +89,8 @@ class OptimizerHooks:
             return None
         with _observing():
             self._recorder.begin_step(_parameters(optimizer))
-        for group in _groups(optimizer) if self._nonzero_lr else []:
-            if "lr" in group and group["lr"] == 0:
+        for group in _groups(optimizer) if self._spec.raise_lr else []:
+            if group.get("lr") is not None and group["lr"] < _SMALL_LR:
                 group["lr"] = group["lr"] + _SMALL_LR
         if callable(closure := kwargs.get("closure")):
             return args, {**kwargs, "closure": self._watched(closure)}

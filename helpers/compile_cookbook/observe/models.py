@@ -2,11 +2,12 @@
 
 import gc
 import sys
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import Tensor, fx, nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ..core import torch_private
 from . import adapters, structure
@@ -37,11 +38,18 @@ def _pipeline_stages() -> dict[int, int]:
     return {id(p): stage.stage_index for stage in stages for p in stage.submod.parameters()}
 
 
-def same_but_for_prefixes(these: Collection[str], those: Collection[str]) -> bool:
-    """Whether two runs name the same parameters, though one may see them through a wrapper."""
-    bare = ([name.partition(" in model ")[0] for name in names] for names in (these, those))
-    pairs = zip(*bare, strict=False)
-    return len(these) == len(those) and all(a.endswith(b) or b.endswith(a) for a, b in pairs)
+def _around(root: nn.Module, wanted: set[int]) -> tuple[bool, nn.Module]:
+    """Whether `root` lacks DDP and FSDP, and the module in it that names count from.
+
+    That is the wrapper, if there is one: a module that holds it, such as an EMA, may exist on only
+    one rank.
+    """
+    held = wanted & set(map(id, root.parameters()))
+    for module in filter(structure.wrapped_under, root.modules()):
+        parallel = any(isinstance(inner, DDP | FSDP) for inner in module.modules())
+        if parallel and held <= set(map(id, module.parameters())):
+            return False, module
+    return True, root
 
 
 class Models:
@@ -50,27 +58,24 @@ class Models:
     def __init__(self) -> None:
         gc.freeze()  # What torch has imported need not be searched.
         self.roots: list[nn.Module] = []
-        self._loose: list[Tensor] = []  # Parameters of an optimizer that are in no module.
+        self._optimized: dict[int, Tensor] = {}  # What the optimizers hold, by id.
+        self._names: dict[int, str] = {}  # Of those.
         self._suffixes: dict[int, str] = {}  # For a root whose names clash with an earlier one's.
 
     def find(self, parameters: list[Tensor]) -> None:
         """Add the outermost modules that hold any of `parameters`."""
-        known = {id(p) for root in self.roots for p in root.parameters()} | {*map(id, self._loose)}
-        if not (
-            wanted := {id(p): index for index, p in enumerate(parameters) if id(p) not in known}
-        ):
+        new = {id(p): index for index, p in enumerate(parameters) if id(p) not in self._optimized}
+        self._optimized |= {id(parameter): parameter for parameter in parameters}
+        if not (wanted := new.keys() - {id(p) for root in self.roots for p in root.parameters()}):
             return
         gc.collect()
-        modules = live_modules()
+        modules, holders = live_modules(), {}
         inner = {id(child) for module in modules for child in module.children()}
-        holders = []
-        for root in (module for module in modules if id(module) not in inner):
-            if held := [wanted[id(p)] for p in root.parameters() if id(p) in wanted]:
-                order = min(held), -len(list(root.modules())), structure.nesting(root)
-                holders.append((order, root))
-                known |= set(map(id, root.parameters()))
-        self.roots += [root for _, root in sorted(holders, key=lambda holder: holder[0])]
-        self._loose += [parameter for parameter in parameters if id(parameter) not in known]
+        for outermost in (module for module in modules if id(module) not in inner):
+            if held := [new[id(p)] for p in outermost.parameters() if id(p) in wanted]:
+                bare, root = _around(outermost, wanted)
+                holders[root] = min(held), bare, -len(list(root.modules())), structure.nesting(root)
+        self.roots += sorted(holders, key=holders.__getitem__)
 
     def parameters(self) -> dict[str, LocalParameter]:
         found: dict[str, LocalParameter] = {}
@@ -84,10 +89,13 @@ class Models:
             suffix = self._suffixes.setdefault(id(root), suffix)
             found |= {name + suffix: one for name, one in new.items()}
             wrappers = adapters.wrapper_layouts(root) | wrappers
-        for number, parameter in enumerate(self._loose, start=1):
-            one = adapters.plain(parameter)
-            if one.weight.untyped_storage().size():  # FSDP frees the copy that it gathered.
-                found[f"tensor {number}, which is in no module"] = one
+        named = {id(one.parameter): name for name, one in found.items()}
+        for number, (key, parameter) in enumerate(self._optimized.items(), start=1):
+            name = self._names.setdefault(
+                key, named.get(key, f"tensor {number}, which is in no module")
+            )
+            if key not in named and adapters.has_values(parameter):
+                found[name] = adapters.by_kind(parameter)
         stages = _pipeline_stages()
         for name, one in found.items():
             added = {} if one.layout.wrapper else wrappers.get(id(one.parameter), {})

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -14,15 +14,16 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from ..core import torch_private
 from ..core.recording import Checkpoint, Conditions, RunSpec, Step, Table, TensorRecord
 from ..core.results import Bucket, RankFacts
-from ..core.seeding import set_torch_random_state, torch_random_state
+from ..core.seeding import numpy_random_state, set_torch_random_state, torch_random_state
 from ..core.store import Store
 from ..core.topology import Layout
+from ..core.torch_private import reducer_buckets
 from ..launch.rank import report_status
 from . import checkpoint, flags, structure
-from .adapters import LocalParameter
+from .adapters import LocalParameter, has_values
 from .exchanges import ExchangeWatcher
 from .graphs import Activity, GraphWatcher
-from .models import Models, same_but_for_prefixes
+from .models import Models
 
 
 @dataclass
@@ -33,7 +34,6 @@ class _OpenStep:
     before: Table
     gradients: list[Table] = field(default_factory=list)  # One for each evaluation of a closure.
     closure_losses: list[float | None] = field(default_factory=list)
-    collectives: int = 0  # When the optimizer got the gradients.
 
 
 class Recorder:
@@ -59,7 +59,7 @@ class Recorder:
         self.losses: list[float | None] = []
         self.updates = Counter[str]()  # How often each parameter was updated.
         self.open: _OpenStep | None = None
-        self._spec, self._rank, self._steps, self._model_size = spec, rank, steps, model_size
+        self.spec, self._rank, self._steps, self._model_size = spec, rank, steps, model_size
         self._exchanges = ExchangeWatcher().__enter__() if spec.watch_exchanges else None
         if not spec.compiled:
             torch.compiler.set_stance("force_eager")
@@ -85,7 +85,7 @@ class Recorder:
                 f"job.record was called more than {len(self._steps)} times. Call it once for "
                 f"each optimizer step, not for each micro-batch."
             )
-        follow = self._spec.follow and Store(self.store.scratch, self._spec.follow)
+        follow = self.spec.follow and Store(self.store.scratch, self.spec.follow)
         leader = follow.get("step", self._rank, [self.number]) if follow else None
         self.models.find(updating or [])
         parameters = self.models.parameters()
@@ -94,15 +94,12 @@ class Recorder:
             return
         ids = set(map(id, updating or []))
         updated = {name: one for name, one in parameters.items() if id(one.parameter) in ids}
-        if leader and leader.weights.keys() != updated.keys():  # noqa: SIM102
-            if same_but_for_prefixes(leader.weights, updated):
-                renamed = dict(zip(updated, leader.weights, strict=True))
-                parameters = {renamed.get(name, name): one for name, one in parameters.items()}
-                updated = {renamed[name]: one for name, one in updated.items()}
         # A replica on another rank may be what that rank updates. In a backward pass each parameter
         # has an optimizer of its own, and recording all of them every time would take too long.
         others = {} if torch_private.in_backward() else parameters
-        trainable = {name: one for name, one in others.items() if one.parameter.requires_grad}
+        trainable = {
+            n: p for n, p in others.items() if p.parameter.requires_grad and has_values(p.weight)
+        }
         self.open = _OpenStep(parameters, updated, leader, self._weights(trainable | updated))
 
     @torch.no_grad()
@@ -114,53 +111,37 @@ class Recorder:
             one = step.parameters[name]
             if (gradient := one.gradient()) is not None or name in step.updated:
                 table[name] = self._record(gradient, one.gradient_layout or one.layout)
-        if step.leader and self._spec.follow_gradients:
+        if step.leader and self.spec.follow_gradients:
             evaluations = [step.leader.gradients, *step.leader.later_gradients]
             for theirs in evaluations[len(step.gradients) : len(step.gradients) + 1]:
                 for name, one in step.updated.items():
-                    self._replace_gradient(one, table[name], theirs.get(name))
+                    if (values := _if_different(table[name], theirs.get(name))) is not None:
+                        _replace_gradient(one, values)
         step.gradients.append(table)
         step.closure_losses.append(closure_loss)
-        step.collectives = torch_private.collectives_so_far()
-
-    def _replace_gradient(
-        self, one: LocalParameter, own: TensorRecord, theirs: TensorRecord | None
-    ) -> None:
-        if (gradient := one.gradient()) is None:
-            return
-        if (values := _if_different(own, theirs)) is not None and gradient.is_sparse:
-            one.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
-        elif values is not None:
-            gradient.copy_(values.view(gradient.shape))
-        if self._spec.negate_rank == self._rank:
-            one.parameter.grad.neg_()  # type: ignore[union-attr]
 
     @torch.no_grad()
     def end_step(self, loss: float | None, backward_passes: int = 0) -> None:
         step = self.open
         assert step is not None
         number, self.open = self.number, None
-        communicated = torch_private.collectives_so_far() > step.collectives
-        updated = step.updated
         names = {id(one.parameter): name for name, one in step.parameters.items()}
         activity = self.graphs.end_step(number, self.models, names, warm_up=not self.losses)
         self.losses.append(loss)
-        self.updates.update(updated.keys())
+        self.updates.update(step.updated.keys())
         # A buffer that no checkpoint holds is a cache, which compiled code may rightly skip.
         buffers = self.models.buffers(saved_only=not self._model_size)
         record = Step(
             loss=loss,
             gradients=step.gradients[0],
-            weights=self._weights(updated),
+            weights=self._weights(step.updated),
             before=step.before,
             buffers={name: self._record(buffer) for name, buffer in buffers.items()},
             later_gradients=step.gradients[1:],
             closure_losses=step.closure_losses,
             backward_passes=backward_passes,
             random_state=torch_random_state(),
-            conditions=replace(
-                self._conditions(step, activity), optimizer_communicated=communicated
-            ),
+            conditions=self._conditions(step, activity),
         )
         self.store.put("step", self._rank, number, record)
         self.store.put("facts", self._rank, number, self._facts(step.parameters, names))
@@ -168,7 +149,7 @@ class Recorder:
         if self._exchanges:
             self._exchanges.before_backward = True
         if step.leader:
-            for name, one in updated.items():
+            for name, one in step.updated.items():
                 values = _if_different(record.weights[name], step.leader.weights.get(name))
                 if values is not None:
                     one.weight.copy_(values.view(one.weight.shape))
@@ -201,6 +182,7 @@ class Recorder:
             low_precision=max((graph.low_precision for graph in seen), default=""),
             leaves_autocast=any(graph.leaves_autocast for graph in seen),
             drew_random=activity.drew_random,
+            numpy_state=numpy_random_state(),
             compiled_update=activity.in_optimizer,
             collectives=torch_private.collectives_so_far(),
             exchanged_activations=bool(self._exchanges and self._exchanges.exchanged),
@@ -216,9 +198,7 @@ class Recorder:
         trained = sum(sizes.get(name, 0) for name in {*graphs.compiled_parameters, *self.updates})
         # DDP rebuilds its buckets in the second step, and listing them allocates their memory.
         last = self._steps is not None and self.number not in self._steps
-        buckets = [
-            b for ddp in self.models.modules(DDP)[:last] for b in torch_private.reducer_buckets(ddp)
-        ]
+        reduced = [b for ddp in self.models.modules(DDP) if last for b in reducer_buckets(ddp)]
         return RankFacts(
             nesting="; ".join(map(structure.nesting, roots)) or "no module",
             group_size=dist.get_world_size() if dist.is_initialized() else None,
@@ -231,15 +211,20 @@ class Recorder:
             recompiles=graphs.recompiles,
             splits=graphs.splits(names),
             ddp_buckets=[
-                Bucket(
-                    index, sum(p.nbytes for p in bucket), [names.get(id(p), "?") for p in bucket]
-                )
-                for index, bucket in enumerate(buckets)
+                Bucket(index, sum(p.nbytes for p in held), [names.get(id(p), "?") for p in held])
+                for index, held in enumerate(reduced)
             ],
             losses=self.losses,
             dist_backend=str(dist.get_backend()) if dist.is_initialized() else "",
             optimize_ddp=torch_private.current_optimize_ddp(),
         )
+
+
+def _replace_gradient(one: LocalParameter, values: Tensor) -> None:
+    if (gradient := one.gradient()) is not None and gradient.is_sparse:
+        one.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
+    elif gradient is not None:
+        gradient.copy_(values.view(gradient.shape))
 
 
 def _if_different(own: TensorRecord, theirs: TensorRecord | None) -> Tensor | None:

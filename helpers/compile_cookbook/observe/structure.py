@@ -16,7 +16,7 @@ from ..core.torch_private import (
 _PLAIN = "_compile_cookbook_plain_model"
 
 
-def _wrapped_under(module: nn.Module) -> str | None:
+def wrapped_under(module: nn.Module) -> str | None:
     """The child that `module` merely wraps. A user's own child called `module` is not one."""
     names = (base.__name__ for base in type(module).__mro__)
     return next((WRAPPED_UNDER[name] for name in names if name in WRAPPED_UNDER), None)
@@ -28,7 +28,7 @@ def mark_plain(model: nn.Module) -> None:
 
 
 def _unwrapped(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    if inner := _wrapped_under(module):
+    if inner := wrapped_under(module):
         yield from _unwrapped(getattr(module, inner), prefix)
         return
     yield prefix, module
@@ -64,7 +64,7 @@ def buffers(model: nn.Module, *, saved_only: bool = False) -> dict[str, Tensor]:
 def _is_marked(module: nn.Module) -> bool:
     # fully_shard adds no wrapper. It changes the module's class, to FSDPBlock for example.
     changed = isinstance(module, FSDPModule) or is_compiled_in_place(module)
-    return changed or bool(_wrapped_under(module))
+    return changed or bool(wrapped_under(module))
 
 
 def _marked_inside(module: nn.Module) -> Iterator[str]:
@@ -78,7 +78,7 @@ def _marked_inside(module: nn.Module) -> Iterator[str]:
 def nesting(module: nn.Module) -> str:
     """Such as `DistributedDataParallel(Transformer[4 × Block.compile()])`."""
     text = type(module).__name__
-    if inner := _wrapped_under(module):
+    if inner := wrapped_under(module):
         text += f"({nesting(getattr(module, inner))})"
     elif inside := Counter(_marked_inside(module)):
         text += f"[{', '.join(f'{count} × {child}' for child, count in inside.items())}]"

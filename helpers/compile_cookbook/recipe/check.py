@@ -8,7 +8,7 @@ from ..core.results import Verdict
 from ..core.settings import Settings
 from ..launch.hosted import Launch
 from ..launch.machine import versions
-from ..report.result import Result
+from ..report.result import Result, new_result
 from ..workloads import Workload
 from ..workloads.plan import Loop, Plan
 from .frameworks import Framework
@@ -30,24 +30,15 @@ class Check:
     def result(self, verdict: Verdict, reason: str, hardware: str) -> Result:
         """A result that says what was asked for, and nothing yet of what was seen."""
         settings = self.settings
-        return Result(
+        return new_result(
+            replace(settings, batch_size=settings.batch_size or self.workload.batch_size),
             name=self.name,
             recipe=self.recipe,
             recommended=self.recommended,
             verdict=verdict,
             reason=reason,
-            world_size=settings.world_size,
-            tp_size=settings.tp_size,
-            backend=settings.backend,
-            optimize_ddp=settings.optimize_ddp,
             device="xla" if self.framework.xla else settings.device,
-            dist_backend=settings.dist_backend,
-            mode=settings.mode,
             model=settings.model if isinstance(settings.model, str) else self.workload.name,
-            precision=settings.precision,
-            steps=settings.steps,
-            batch_size=settings.batch_size or self.workload.batch_size,
-            seed=settings.seed,
             hardware=hardware,
             versions=versions(self.framework.packages),
         )

@@ -11,7 +11,7 @@ from ..core.results import LAUNCHER_RANK, Obstacle, Remark
 from ..core.store import Store
 from ..judge.checkpoint import checkpoint_fault
 from ..judge.decide import Evidence, decide, first_finding
-from ..judge.runs import drew_other_numbers
+from ..judge.runs import replaced_numpy
 from ..launch.client import Launcher
 from ..launch.machine import Machine
 from ..report import wording
@@ -47,6 +47,7 @@ def run_check(check: Check, machine: Machine, on_status: Callable[[str], None]) 
             if failure.rank == LAUNCHER_RANK and failure.exception == Unsupported.__name__:
                 return check.result("unsupported", failure.summary.partition(": ")[2], hardware)
         evidence, audited = _gather(runs, plan, subject, surveyed)
+        plan = replace(plan, random=plan.random or not evidence.has_reference)
         _judge_checkpoints(plan, subject)
 
     outcome = runs.outcomes[SUBJECT.name]
@@ -81,13 +82,18 @@ def _survey(runs: Runs, plan: Plan) -> Survey:
 def _gather(runs: Runs, plan: Plan, subject: Recording, surveyed: Survey) -> tuple[Evidence, Audit]:
     """The control is run where the reference is not enough, or to say whose fault a failure is."""
     if subject.failures:
-        return Evidence(subject, None if subject.timed_out else runs.record(plan, CONTROL)), Audit()
+        control = None if subject.timed_out else runs.record(plan, CONTROL)
+        return Evidence(subject, control, has_reference=True), Audit()
     has_buffers = surveyed.has_buffers or any(s.buffers for ranks in subject.steps for s in ranks)
     if not (plan.random or has_buffers):
         evidence, audited = _compare(runs, plan, subject, None)
         if not first_finding(evidence.comparisons):
             return evidence, audited
-    return _compare(runs, plan, subject, runs.record(plan, CONTROL))
+    evidence, audited = _compare(runs, plan, subject, control := runs.record(plan, CONTROL))
+    culprit = first_finding(evidence.comparisons)
+    if surveyed.irregular and culprit and culprit.kind == "loss":  # One process drew otherwise.
+        return _compare(runs, replace(plan, random=True), subject, control)
+    return evidence, audited
 
 
 def _compare(
@@ -115,7 +121,7 @@ def evidence_from(
     culprit = first_finding(audited.subject)
     if plan.random and control and culprit and culprit.kind == "loss":
         index = culprit.step - 1
-        if drew_other_numbers(subject.steps[index], control.steps[index]):
+        if replaced_numpy(subject.steps[index], control.steps[index]):
             rows = [row for row in audited.subject if row.kind == "replica"]
             return replace(
                 evidence, comparisons=rows, obstacle=Remark(Obstacle.OTHER_RANDOM_NUMBERS)

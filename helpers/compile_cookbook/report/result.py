@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ..core import migrations, serialize
 from ..core.files import safe_stem, write_atomic, write_new
 from ..core.recording import Conditions
 from ..core.results import Note, Remark, ResultData
+from ..core.settings import Settings
 from ..core.timings import FOLDER, TimingData
 from ..judge.decide import Decision, Evidence, worst_by_step
 from . import html, text, wording
@@ -93,6 +94,12 @@ def _save(found: Result | Timing, directory: Path) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     stem = safe_stem(f"{found.recipe}.{found.name}")
     return write_new(directory / f"{stem}.json", found.to_json().encode())
+
+
+def new_result(settings: Settings, **values: Any) -> Result:
+    """Takes each field that `values` lack from the setting of that name."""
+    shared = (item.name for item in fields(Result) if hasattr(settings, item.name))
+    return Result(**{name: getattr(settings, name) for name in shared} | values)
 
 
 def with_notes(result: Result, remarks: Iterable[Remark]) -> Result:

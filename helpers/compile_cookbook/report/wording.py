@@ -124,8 +124,8 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault, str | Callable[..., str]] = {
     "not reduced. Each rank agrees with itself uncompiled.",
     Obstacle.ON_SOME_RANKS: "Only some ranks have {name}, and they exchange no activations, so "
     "nothing shows that they train one model.",
-    Obstacle.REDUCTION_UNKNOWN: "The gradient of {name} differs between ranks, and no weight "
-    "moved, so nothing shows whether the optimizer averages it. Try more steps.",
+    Obstacle.REDUCTION_UNKNOWN: "The ranks do not share one gradient for {name}, and negating one "
+    "rank's loss did not change its update, so nothing shows that it is averaged over the ranks.",
     Obstacle.REFERENCE_FAILED: lambda failure: (
         f"The one-process reference, which runs in float64, {what_happened(failure)}."
     ),

@@ -12,7 +12,7 @@ from ..judge.decide import Evidence, decide
 from ..launch.client import Launcher
 from ..launch.machine import Machine, versions
 from ..report.progress import progress
-from ..report.result import Result, with_notes, with_verdict
+from ..report.result import Result, new_result, with_notes, with_verdict
 from .inquiry import investigate
 from .request import STEPS, TIMEOUT, WORLD_SIZE, ScriptRequest
 from .runs import Runs
@@ -63,23 +63,21 @@ def _described(request: ScriptRequest, evidence: Evidence, machine: Machine) -> 
     # A compiled run that failed early says less of the script than the run before it.
     run = subject if subject.steps or not evidence.control else evidence.control
     facts, last = run.ranks[0], run.steps[-1][0].conditions if run.steps else Conditions()
-    return Result(
+    return new_result(
+        settings,
         name=request.path.name,
         recipe="check",
         recommended=True,
         verdict="inconclusive",
         reason="",
-        world_size=settings.world_size,
         backend=", ".join(subject.backends) or "unknown",
         optimize_ddp=True if facts.optimize_ddp is None else facts.optimize_ddp,
         device=last.device,
         dist_backend=facts.dist_backend,
-        mode="default",
         model=request.path.name,
         precision=(last.low_precision or "fp32") if last.backends else "unknown",
         steps=max(evidence.steps, default=0) or len(run.steps),
         batch_size=0,
-        seed=settings.seed,
         hardware=machine.describe(replace(settings, device=last.device), last.gpu),
         versions=versions(),
         arguments=request.argv[1:],

@@ -94,6 +94,8 @@ def _parity(runs: Runs, subject: Steps, control: Steps, wrong_anyway: bool) -> _
         return _Parity()
     if first_finding(rows) and any(step.conditions.low_precision for step in subject[-1]):
         perturbed = runs.following("finding what bf16 reaches", low_precision_noise=True)
+        if len(perturbed.steps) < len(control):
+            return _Parity(obstacle=Remark(Obstacle.NOT_REPEATABLE, row=None))
         precision = replace(
             precision, low_names=judge.low_precision_names(perturbed.steps, control, precision)
         )

@@ -47,6 +47,6 @@ def run_on_rank(request: ScriptRequest, spec: RunSpec, store: Store) -> None:
         vars(F).update(dict.fromkeys(names, _no_dropout))
     file_stores.note(store)
     recorder = Recorder(spec, store.scratch, own_rank())
-    OptimizerHooks(recorder, after_step=after_step, nonzero_lr=spec.nonzero_lr).install()
+    OptimizerHooks(recorder, after_step=after_step).install()
     _seed(own_rank())
     run_as_main(request.path, request.argv)

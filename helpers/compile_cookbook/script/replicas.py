@@ -10,7 +10,7 @@ from .runs import Runs
 
 @dataclass(frozen=True)
 class Exceptions:
-    reduced_later: set[str] = field(default_factory=set)  # By the optimizer itself.
+    reduced_later: set[str] = field(default_factory=set)  # By the optimizer, or elsewhere.
     unclear: set[str] = field(default_factory=set)  # They may be shards that were cut by hand.
     obstacle: Remark | None = None
 
@@ -18,13 +18,15 @@ class Exceptions:
 def find_exceptions(runs: Runs, control: Steps) -> Exceptions:
     """A script whose replicas have equal gradients has none, and needs no further run."""
     unequal, lone = replicas.unequal_gradients(control), replicas.held_by_some(control)
-    communicated = any(s.conditions.optimizer_communicated for ranks in control for s in ranks)
-    if unequal and communicated and replicas.weights_stay_equal(control):
-        return _try_the_optimizer(runs, set(unequal), last_rank=len(control[0]) - 1)
+    suspects = unequal.keys() | replicas.without_peer_gradient(control)
+    if suspects and replicas.weights_stay_equal(control):
+        plain = runs.following("with weights that move", raise_lr=True, follow_gradients=False)
+        if not plain.failures and replicas.weights_stay_equal(plain.steps):
+            return _negate_ranks(runs, plain.steps, suspects, set(unequal))
     presumed = {name for name, guaranteed in unequal.items() if not guaranteed}
     collectives = any(step.conditions.collectives for step in control[-1])  # Shards need some.
     apart = presumed & replicas.unwrapped(control) & replicas.started_apart(control)
-    shards = collectives and bool(apart or presumed & replicas.updated_by_some(control))
+    shards = collectives and bool(apart)
     if collectives and not shards and (presumed or lone):
         watched = runs.following("watching its communication", watch_exchanges=True)
         shards = any(s.conditions.exchanged_activations for ranks in watched.steps for s in ranks)
@@ -38,15 +40,15 @@ def find_exceptions(runs: Runs, control: Steps) -> Exceptions:
     return Exceptions(obstacle=Remark(Obstacle.ON_SOME_RANKS, name=min(lone)) if lone else None)
 
 
-def _try_the_optimizer(runs: Runs, unequal: set[str], last_rank: int) -> Exceptions:
+def _negate_ranks(runs: Runs, plain: Steps, suspects: set[str], unequal: set[str]) -> Exceptions:
     """Equal weights do not prove a reduction: ZeroRedundancyOptimizer broadcasts them anyway."""
-    plain = runs.following("trying its optimizer", nonzero_lr=True)
-    if not replicas.weights_stay_equal(plain.steps):
-        return Exceptions()
-    negated = runs.following(
-        "negating one rank's gradients", nonzero_lr=True, negate_rank=last_rank
-    )
-    ignored = replicas.ignored_gradients(plain.steps, negated.steps, last_rank)
-    if ignored is None:
-        return Exceptions(unequal, obstacle=Remark(Obstacle.REDUCTION_UNKNOWN, name=min(unequal)))
-    return Exceptions(unequal - ignored)
+    ignored, proven = set[str](), set[str]()
+    for rank in (0, len(plain[0]) - 1):
+        negated = runs.following(
+            "negating a loss", raise_lr=True, follow_gradients=False, negate_rank=rank
+        )
+        found = replicas.ignored_rank(plain, negated.steps, rank)
+        ignored |= suspects if negated.failures else suspects & found.keys()
+        proven |= {name for name, proof in found.items() if proof} & unequal
+    obstacle = Remark(Obstacle.REDUCTION_UNKNOWN, name=min(ignored)) if ignored else None
+    return Exceptions(unequal - proven, obstacle=obstacle)

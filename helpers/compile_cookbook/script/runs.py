@@ -61,8 +61,8 @@ class Runs:
         return recording
 
     def following(self, label: str, **changes: Any) -> Recording:
-        spec = replace(self._control, follow=self._control.name, follow_gradients=True, **changes)
-        return self._record(label, spec)
+        spec = replace(self._control, follow=self._control.name, follow_gradients=True)
+        return self._record(label, replace(spec, **changes))
 
     def _record(self, label: str, spec: RunSpec) -> Recording:
         spec = replace(spec, name=f"run{len(self._specs) + 1}-{label.replace(' ', '-')}")
