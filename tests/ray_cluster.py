@@ -19,6 +19,7 @@ os.environ |= {
     "RAY_TMPDIR": "/run",
     "RAY_AUTH_TOKEN": "a" * 64,
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",
 }
 for name in list(os.environ):  # What the test's own launcher set, for a rank on loopback.
     if name.startswith(("RAY_ENABLE_WINDOWS", "TORCHELASTIC", "MASTER")) or name.endswith("RANK"):

@@ -81,13 +81,16 @@ def _values(
         for name, copy in ((n, c) for n, copies in actual.items() for c in copies):
             if copy.ranks[0] != rank:
                 continue
-            if row := passed.get((name, copy, want := views[0].get(name))):
-                yield replace(row, rank=rank)
-                continue
+            want = views[0].get(name)
             exact = tolerances.get(name) or Tolerance(want.rms if want else 0, FULL_PRECISION.floor)
-            yield (row := compare_copies(number, kind, name, copy, want, exact))
-            if not row.failed:
+            row = passed.get((name, copy, want)) or compare_copies(
+                number, kind, name, copy, want, exact
+            )
+            if row.failed:
+                yield row
+            else:
                 passed[name, copy, want] = row
+                yield from (replace(row, rank=holder) for holder in copy.ranks)
 
 
 def _losses(ranks: Ranks, expected: Expected) -> Iterator[Comparison]:

@@ -104,8 +104,8 @@ def _obstacle(evidence: Evidence) -> Remark | None:
             )
     if obstacle := evidence.obstacle or (control and _unsound(control, evidence.steps)):
         return obstacle
-    every_step = set(range(1, max(1, *evidence.steps) + 1))
-    if not every_step <= {row.step for row in rows if row.kind == "gradient"}:
+    compared = {(row.step, row.rank) for row in rows if row.kind == "gradient"}
+    if not compared or len(compared) < sum(evidence.steps):
         return Remark(Obstacle.NO_GRADIENTS)
     if loose := next((row for row in rows if not row.judgeable), None):
         return Remark(Obstacle.SWAMPED, row=loose, has_reference=evidence.has_reference)

@@ -78,5 +78,6 @@ def host(start: Task, worker: Worker, settings: Settings) -> bool:
         os.environ["RAY_TMPDIR"] = f"/proc/{os.getpid()}/fd/{os.open(own.path, os.O_RDONLY)}"
         # Or Ray makes one, and leaves it in the home directory.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Or any other job starves the ranks.
     start.unpack()(Launch(settings, port, str(script), own.path, worker))
     return exposed

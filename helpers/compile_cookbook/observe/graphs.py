@@ -190,8 +190,8 @@ def _explanation(message: str) -> str:
 
 
 def _where(stack: list[FrameSummary]) -> str:
-    """The innermost line that is the user's own, or else the innermost of all."""
-    library = ("-packages/", sysconfig.get_path("stdlib"), "compile_cookbook/")
+    """The innermost line in a file of the user's, or else the innermost of all."""
+    library = ("-packages/", sysconfig.get_path("stdlib"), "compile_cookbook/", "ipykernel_")
     own = [frame for frame in stack if not any(part in frame.filename for part in library)]
     places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own or stack))
     return next(places, "an unknown place")

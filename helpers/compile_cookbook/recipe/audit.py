@@ -88,7 +88,7 @@ def _audit_gradients(plan: Plan, device: torch.device, subject: Steps, control: 
         peers = control[number - 1] if number <= len(control) else None
         expected = _with_control(plain, peers, plan.random) if peers else plain
         rows = compare_step(ranks, expected, buffers=bool(peers))
-        if first_finding(rows) and not first_finding(found.subject):
+        if first_finding(rows) and not (first_finding(found.subject) or plan.stateful):
             # One calibration can miss a ReLU's kink that the subject's rounding happened to cross.
             nudged = (calibration.compute_nudged(number, previous, sign) for sign in (1, -1))
             wider = replace(expected, rounded=[rounded, *nudged])

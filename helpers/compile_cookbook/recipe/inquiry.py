@@ -39,7 +39,9 @@ def run_check(check: Check, machine: Machine, on_status: Callable[[str], None]) 
         runs = Runs(check, launcher, max(1, machine.cores // most_ranks), on_status)
         surveyed = _survey(runs, plan)
         machine.require_room(replace(settings, world_size=most_ranks), surveyed.model_bytes)
-        plan = replace(plan, random=surveyed.random, model_size=surveyed.model_size)
+        plan = replace(
+            plan, random=surveyed.random, stateful=surveyed.stateful, model_size=surveyed.model_size
+        )
         hardware = machine.describe(settings, surveyed.gpu)
 
         subject = runs.record(plan, SUBJECT)
@@ -91,7 +93,8 @@ def _gather(runs: Runs, plan: Plan, subject: Recording, surveyed: Survey) -> tup
             return evidence, audited
     evidence, audited = _compare(runs, plan, subject, control := runs.record(plan, CONTROL))
     culprit = first_finding(evidence.comparisons)
-    if surveyed.irregular and culprit and culprit.kind == "loss":  # One process drew otherwise.
+    if (surveyed.draws or plan.stateful) and culprit and culprit.kind == "loss":
+        # One process cannot repeat what each rank drew, so the control stands in for it.
         return _compare(runs, replace(plan, random=True), subject, control)
     return evidence, audited
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import torch_private
-from ..core.seeding import python_random_state, torch_random_state
+from ..core.seeding import python_random_state, seeded, torch_random_state
 from ..core.store import raw_bytes
 from ..workloads.plan import Plan
 
@@ -18,7 +18,8 @@ class Survey:
     model_bytes: int
     model_size: int
     random: bool  # The forward pass draws from torch's generator.
-    irregular: bool  # It draws from another, or gives another loss each time.
+    draws: bool  # From Python's or NumPy's.
+    stateful: bool  # It keeps a counter or a generator of its own, outside its buffers.
     has_buffers: bool
     gpu: str | None
 
@@ -39,15 +40,18 @@ def survey(plan: Plan) -> Survey:
         raise ValueError("batch(index, size) gives other data each time for the same index")
     model.to(device)
     plan.workload.optimizer(model.parameters())
-    state, python_state = torch_random_state(), python_random_state()
-    # The second pass shows a generator that the model keeps to itself.
-    first, second = (_loss(plan, model, device) for _ in range(2))
-    repeats = math.isnan(first) or math.isclose(first, second, rel_tol=1e-5)
+    with seeded("survey"):
+        states = torch_random_state(), python_random_state()
+        first = _loss(plan, model, device)
+        random, draws = states[0] != torch_random_state(), states[1] != python_random_state()
+    with seeded("survey"):
+        second = _loss(plan, model, device)
     return Survey(
         model_bytes=sum(parameter.nbytes for parameter in model.parameters()),
         model_size=sum(parameter.numel() for parameter in model.parameters()),
-        random=state != torch_random_state(),
-        irregular=python_state != python_random_state() or not repeats,
+        random=random,
+        draws=draws,
+        stateful=not (math.isnan(first) or math.isclose(first, second, rel_tol=1e-5)),
         has_buffers=any(True for _ in model.buffers()),
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )

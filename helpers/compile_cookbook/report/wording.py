@@ -134,7 +134,7 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault, str | Callable[..., str]] = {
     ),
     Obstacle.CONTROL_COMPILED: "The run without compile ran a compiled graph, so it is no control.",
     Obstacle.CONTROL_SHORT: "The run without compile recorded fewer steps.",
-    Obstacle.NO_GRADIENTS: "Every gradient is zero or None, so there is nothing to compare.",
+    Obstacle.NO_GRADIENTS: "The gradients are zero or None, so there is nothing to compare.",
     Obstacle.NO_LOSS: "For some batch, no rank gave job.record a loss.",
     Obstacle.SWAMPED: _swamped,
     Note.REDUCED_DEPTH: "On a CPU, {model} has its real width and {real.cpu_blocks} of its "

@@ -75,6 +75,7 @@ class Plan:
     xla_devices: int = 0  # How many the one process drives, on the XLA page.
     # The survey fills these in.
     random: bool = False  # The forward pass draws random numbers.
+    stateful: bool = False  # It gives another loss each time, even when seeded.
     model_size: int = 0  # Its number of parameters.
 
     @cached_property
