@@ -304,7 +304,5 @@ def test_a_frameworks_script(framework, tmp_path, monkeypatch):
     result = check(write(tmp_path, start="", wrap=FRAMEWORKS[framework]))
     assert (result.verdict, result.steps) == ("pass", 3), repr(result)
     assert "DistributedDataParallel" in result.ranks[0].nesting
-    assert {row.name.removeprefix("net.").split(".")[0] for row in result.worst} <= {
-        "first",
-        "last",
-    }
+    names = {row.name.removeprefix("net.").split(".")[0] for row in result.worst}
+    assert {"loss"} < names <= {"loss", "first", "last"}
