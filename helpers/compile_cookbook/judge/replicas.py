@@ -114,7 +114,9 @@ def held_by_some(steps: Steps) -> set[str]:
     }
 
 
-def ignored_rank(plain: Steps, negated: Steps, rank: int) -> dict[str, bool]:
+def ignored_rank(
+    names: Collection[str], plain: Steps, negated: Steps, rank: int
+) -> dict[str, bool]:
     """The updates that stayed the same when `rank`'s loss was negated, and whether that is proof.
 
     Gradients that are averaged, wherever that happens, give none. Parameters, or slices of them,
@@ -122,9 +124,13 @@ def ignored_rank(plain: Steps, negated: Steps, rank: int) -> dict[str, bool]:
     """
     moved: dict[str, Tensor] = {}
     changed: dict[str, Tensor] = {}
+    found: dict[str, bool] = {}
     for ranks, others in zip(plain, negated, strict=False):
         for step, other in zip(ranks, others, strict=True):
-            for name, weight in step.weights.items():
+            for name, weight in (item for item in step.weights.items() if item[0] in names):
+                if weight.layout.shard or name not in other.weights:  # Nothing to set beside it.
+                    found[name] = False
+                    continue
                 after, before, theirs = map(_flat, (weight, step.before[name], other.weights[name]))
                 own = ranks[rank].gradients.get(name)
                 matters = _flat(own) != 0 if own and own.values else True
@@ -132,7 +138,6 @@ def ignored_rank(plain: Steps, negated: Steps, rank: int) -> dict[str, bool]:
                 changed[name] = changed.get(name, False) | (
                     (after - theirs).abs() > 0.01 * (after - before).abs()
                 )
-    found = {}
     for name, mask in moved.items():
         both = torch.stack([mask, mask & ~changed[name]])
         far_slice = both.chunk(len(plain[0]), 1)[0 if rank else -1]  # Another rank's.

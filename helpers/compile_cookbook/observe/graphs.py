@@ -29,8 +29,6 @@ from .models import Models, live_modules
 # A tensor's id, or a module's id and an attribute. Sharding puts gathered weights into a module's
 # attributes for one call only, so the tensor that a graph takes is often not the parameter.
 Input = int | tuple[int, str]
-
-
 Graphs = defaultdict[CompiledGraph, set[Input]]
 
 

@@ -49,7 +49,7 @@ def run_check(check: Check, machine: Machine, on_status: Callable[[str], None]) 
             if failure.rank == LAUNCHER_RANK and failure.exception == Unsupported.__name__:
                 return check.result("unsupported", failure.summary.partition(": ")[2], hardware)
         evidence, audited = _gather(runs, plan, subject, surveyed)
-        plan = replace(plan, random=plan.random or not evidence.has_reference)
+        plan = replace(plan, random=not evidence.has_reference)  # For the notes.
         _judge_checkpoints(plan, subject)
 
     outcome = runs.outcomes[SUBJECT.name]
@@ -85,7 +85,7 @@ def _gather(runs: Runs, plan: Plan, subject: Recording, surveyed: Survey) -> tup
     """The control is run where the reference is not enough, or to say whose fault a failure is."""
     if subject.failures:
         control = None if subject.timed_out else runs.record(plan, CONTROL)
-        return Evidence(subject, control, has_reference=True), Audit()
+        return Evidence(subject, control, has_reference=not plan.random), Audit()
     has_buffers = surveyed.has_buffers or any(s.buffers for ranks in subject.steps for s in ranks)
     if not (plan.random or has_buffers):
         evidence, audited = _compare(runs, plan, subject, None)

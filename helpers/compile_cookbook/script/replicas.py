@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..core.results import Obstacle, Remark
 from ..judge import replicas
-from ..judge.replicas import Steps
+from ..judge.compare import Steps
 from .runs import Runs
 
 
@@ -21,7 +21,9 @@ def find_exceptions(runs: Runs, control: Steps) -> Exceptions:
     suspects = unequal.keys() | replicas.without_peer_gradient(control)
     if suspects and replicas.weights_stay_equal(control):
         plain = runs.following("with weights that move", raise_lr=True, follow_gradients=False)
-        if not plain.failures and replicas.weights_stay_equal(plain.steps):
+        if plain.failures:
+            return Exceptions(obstacle=Remark(Obstacle.CONTROL_FAILED, failure=plain.failures[0]))
+        if replicas.weights_stay_equal(plain.steps):
             return _negate_ranks(runs, plain.steps, suspects, set(unequal))
     presumed = {name for name, guaranteed in unequal.items() if not guaranteed}
     collectives = any(step.conditions.collectives for step in control[-1])  # Shards need some.
@@ -47,8 +49,8 @@ def _negate_ranks(runs: Runs, plain: Steps, suspects: set[str], unequal: set[str
         negated = runs.following(
             "negating a loss", raise_lr=True, follow_gradients=False, negate_rank=rank
         )
-        found = replicas.ignored_rank(plain, negated.steps, rank)
-        ignored |= suspects if negated.failures else suspects & found.keys()
+        found = replicas.ignored_rank(suspects, plain, negated.steps, rank)
+        ignored |= suspects if negated.failures else found.keys()
         proven |= {name for name, proof in found.items() if proof} & unequal
     obstacle = Remark(Obstacle.REDUCTION_UNKNOWN, name=min(ignored)) if ignored else None
     return Exceptions(unequal - proven, obstacle=obstacle)
