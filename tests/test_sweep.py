@@ -100,7 +100,7 @@ def test_a_cell_past_its_limit_or_this_machine_does_not_stop_the_rest(place, mar
 @pytest.mark.slow
 def test_keep_going_runs_the_rest_of_a_page_whose_recipe_failed(place, marked_env):
     parameters = "model: 'wrong:workload', backend: eager, variant_backend: eager, steps: 1"
-    grid = f"recipes: fsdp1\nkeep_going: true\nparameters: {{{parameters}}}"
+    grid = f"recipes: ddp\nkeep_going: true\nparameters: {{{parameters}}}"
     (place / "grid.yaml").write_text(grid)
     status, output = sweep(place, marked_env)
     (cell,) = Folder(place / "out").listing()
