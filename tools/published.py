@@ -25,6 +25,8 @@ def _digest(result: Result) -> dict[str, Any]:
     return {
         **{name: getattr(result, name) for name in _KEPT},
         "pieces": max((len(split) for facts in first for split in facts.splits), default=0),
+        "breaks": max((len(facts.breaks) for facts in first), default=0),
+        "compiled_share": next((round(facts.compiled_share, 2) for facts in first), 0.0),
         "checkpoint": next((facts.checkpoint for facts in first), ""),
         "checkpoint_loads": next((facts.checkpoint_loads for facts in first), None),
     }

@@ -12,7 +12,10 @@ jobs:
     timeout-minutes: 480
     steps:
       - uses: actions/checkout@v4
-      # With device=cuda, too few GPUs or any `unsupported` check is exit status 3.
+        with:
+          clean: false # Keeps .venv, and the finished cells of a sweep that ran out of time.
+      - run: scripts/cookbook doctor -p device cuda
+      # Too few GPUs, or a check that should run on them and is `unsupported`, is exit status 3.
       - name: Run every recipe on NCCL
         run: scripts/cookbook sweep grids/gpu.yaml --out cookbook-runs
       - if: always()

@@ -9,7 +9,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from .commands import recipes
+from .commands import cells, recipes
 from .commands.status import Status, gravest, status_of
 from .core.errors import UsageError
 from .core.files import write_atomic
@@ -36,6 +36,17 @@ def _interrupt(signum: int, frame: object) -> None:
     raise SystemExit(128 + signum)
 
 
+_parameters = click.option(
+    "-p",
+    "--parameter",
+    "pairs",
+    nargs=2,
+    multiple=True,
+    metavar="KEY VALUE",
+    help="Set a notebook parameter, such as world_size or backend. May be repeated.",
+)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="compile-cookbook")
 def main() -> None:
@@ -43,6 +54,28 @@ def main() -> None:
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signum == signal.SIGINT or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
             signal.signal(signum, _interrupt)
+
+
+@main.command()
+@_parameters
+@click.option(
+    "--out",
+    metavar="DIR",
+    default="cookbook-runs",
+    show_default=True,
+    help="Gets a new folder, with what was found and each recipe's result and logs.",
+)
+def doctor(pairs: tuple[tuple[str, str], ...], out: str) -> None:
+    """Examine this machine, and check the DDP, FSDP2 and tensor-parallel recipes on it.
+
+    Exit status: 0 all is well, 1 a problem or a failed recipe, 2 wrong usage, 3 not judged.
+    """
+    with _usage_errors():
+        recipes.find("ddp").settings(dict(pairs))
+        directory = writable_directory("--out", out)
+        from .commands.doctor.recipes import run_doctor
+
+        raise SystemExit(run_doctor(dict(pairs), directory, _console()))
 
 
 @main.command("list")
@@ -64,15 +97,7 @@ def list_recipes() -> None:
 
 @main.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
-@click.option(
-    "-p",
-    "--parameter",
-    "pairs",
-    nargs=2,
-    multiple=True,
-    metavar="KEY VALUE",
-    help="Set a notebook parameter, such as world_size or backend. May be repeated.",
-)
+@_parameters
 @click.option(
     "--out",
     metavar="DIR",
@@ -80,7 +105,8 @@ def list_recipes() -> None:
     show_default=True,
     help="Gets a new folder for each recipe, with the executed notebook, results and logs.",
 )
-def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) -> None:
+@click.option("--only", metavar="CHECK", help="Run one check of the page, by its name.")
+def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str, only: str | None) -> None:
     """Execute recipes through papermill. `list` names them.
 
     Exit status: 0 all passed, 1 a check failed, 2 wrong usage, 3 something could not be judged.
@@ -89,6 +115,8 @@ def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) ->
     with _usage_errors():
         chosen = [recipes.find(name) for name in names]
         all_settings = [recipe.settings(parameters) for recipe in chosen]
+        for recipe in chosen if only is not None else []:
+            cells.only(cells.read(recipe.path)["cells"], str(only))
         directory: Path = writable_directory("--out", out)
         from .workloads import resolve
 
@@ -98,7 +126,7 @@ def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str) ->
             require_reachable(settings.ray_address)
     from .commands.run import run_recipe
 
-    statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]
+    statuses = [run_recipe(recipe, parameters, directory, _console(), only) for recipe in chosen]
     raise SystemExit(gravest(statuses))
 
 
@@ -118,11 +146,11 @@ def sweep(file: Path, out: str | None) -> None:
     from .commands.sweep import grid
 
     with _usage_errors():
-        cells = grid.read(file)
+        found = grid.read(file)
         directory = writable_directory("--out", out or f"cookbook-runs/sweep-{file.stem}")
         from .commands.sweep.run import run_sweep
 
-        raise SystemExit(run_sweep(cells, directory, _console()))
+        raise SystemExit(run_sweep(found, directory, _console()))
 
 
 @main.command(context_settings={"allow_interspersed_args": False, "show_default": True})

@@ -1,5 +1,6 @@
 """`compile-cookbook run`: execute a recipe, and tell the terminal what it finds as it goes."""
 
+import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,9 @@ from rich.text import Text
 
 from ..core.files import make_new_directory, write_new
 from ..core.timings import FOLDER
+from ..report import text
 from ..report.result import Result, Timing
+from . import cells
 from .execute import execute
 from .recipes import Recipe
 from .status import Status, status_of_notebook
@@ -20,7 +23,8 @@ _HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, no
 class _Follower:
     """Prints each result that appears in a directory."""
 
-    def __init__(self, console: Console, directory: Path, copy_to: Path | None) -> None:
+    def __init__(self, console: Console, directory: Path, copy_to: Path | None, *, in_full: bool) -> None:
+        self.in_full = in_full  # Or else a variant gets a line or two.
         self.console, self.directory, self.copy_to = console, directory, copy_to
         self.results: dict[Path, Result] = {}
         self.timings: set[Path] = set()
@@ -33,13 +37,15 @@ class _Follower:
             if self.copy_to:
                 self.copy_to.mkdir(parents=True, exist_ok=True)
                 write_new(self.copy_to / path.name, path.read_bytes())
-            if result.recommended:
+            if result.recommended or self.in_full:
                 heading, _, body = repr(result).partition("\n")
                 self.say(heading, "bold green" if result.verdict == "pass" else "bold red")
                 self.say(body)
             else:
-                why = "" if result.verdict == "pass" else f"\n  {result.reason}"
-                self.say(f"{result} (a variant or trap){why}")
+                why = [] if result.verdict == "pass" else [result.reason]
+                why += text.events(result) if result.verdict == "not_compiled" else []
+                label = "not run" if result.verdict == "unsupported" else "a variant or trap"
+                self.say("\n  ".join([f"{result} ({label})", *why]))
         for path in set(self.directory.glob(f"{FOLDER}/*.json")) - self.timings:
             self.timings.add(path)
             self.say(repr(timing := Timing.load(path)))
@@ -52,11 +58,11 @@ class _Follower:
 
 
 def run_recipe(
-    recipe: Recipe, parameters: Mapping[str, object], out: Path, console: Console
+    recipe: Recipe, parameters: Mapping[str, object], out: Path, console: Console, only: str | None = None
 ) -> Status:
     settings = recipe.settings(parameters)
     directory = make_new_directory(out / recipe.name)
-    follower = _Follower(console, directory, settings.results_dir)
+    follower = _Follower(console, directory, settings.results_dir, in_full=only is not None)
     values = {name: getattr(settings, name) for name in parameters}
     follower.say(f"== {recipe.name}: {recipe.title}", "bold")
     with console.status("starting") as spinner:
@@ -68,8 +74,13 @@ def run_recipe(
             if line and not console.is_terminal and quiet_for > _HEARTBEAT:
                 follower.say(f"... {line}")
 
-        output = directory / recipe.path.name
-        error = execute(recipe.path, output, {**values, "results_dir": str(directory)}, on_progress)
+        notebook, output = recipe.path, directory / recipe.path.name
+        if only is not None:
+            page = cells.read(notebook)
+            page["cells"] = [page["cells"][0], *cells.only(page["cells"], only)]
+            notebook = directory / f"only-{notebook.name}"
+            notebook.write_text(json.dumps(page), encoding="utf-8")
+        error = execute(notebook, output, {**values, "results_dir": str(directory)}, on_progress)
     follower.catch_up()
 
     results = list(follower.results.values())

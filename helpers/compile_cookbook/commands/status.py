@@ -14,8 +14,8 @@ class Status(IntEnum):
 
 
 def status_of(result: Result, *, cuda_required: bool) -> Status:
-    """Recommended recipes decide. What could not run counts only if a GPU was asked for."""
-    if result.verdict == "unsupported" and cuda_required:
+    """Recommended recipes decide. What could not run counts only if it was to run on a GPU."""
+    if result.verdict == "unsupported" and cuda_required and result.device != "cpu":
         return Status.NOT_JUDGED
     if result.verdict == "pass" or not result.recommended:
         return Status.PASSED
@@ -32,7 +32,9 @@ def status_of_notebook(
     if error and not (kind == "CheckFailed" and any(statuses)):
         problem = f"The notebook stopped with {kind}: {getattr(error, 'evalue', error)}"
         statuses.append(Status.USAGE if kind == "UsageError" else Status.FAILED)
-    return gravest(statuses) if statuses else Status.NOT_JUDGED, problem
+    elif all(result.verdict == "unsupported" for result in results):
+        statuses.append(Status.NOT_JUDGED)
+    return gravest(statuses), problem
 
 
 def gravest(statuses: Iterable[Status]) -> Status:

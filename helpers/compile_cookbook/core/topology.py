@@ -27,6 +27,9 @@ class Topology:
     def data_rank(self, rank: int) -> int:
         return rank // self.tp_size
 
+    def tp_rank(self, rank: int) -> int:
+        return rank % self.tp_size
+
     def require_fit(self, heads: int | None) -> None:
         """Refuse a tensor-parallel degree that does not divide the ranks or the attention heads."""
         world, tp = self.world_size, self.tp_size

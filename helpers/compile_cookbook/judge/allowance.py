@@ -64,6 +64,15 @@ def against_control(steps: Sequence[Sequence[Step]]) -> Precision:
     return replace(found, full=replace(found.full, floor=2e-4), low=replace(found.low, floor=5e-2))
 
 
+def between_ranks(steps: Sequence[Sequence[Step]]) -> Precision:
+    """For a gradient that two tensor-parallel ranks of a script each compute for themselves.
+
+    Only on a GPU can they round it differently: by atomic adds, or by kernels tuned in each process.
+    """
+    seen = (step.conditions for ranks in steps for step in ranks)
+    return Precision(any(one.device != "cpu" and (one.low_precision or one.tf32) for one in seen))
+
+
 def sizes_of(tensors: View) -> Sizes:
     """Of the tensors that rounding can touch: not counters, and not masks that hold -inf."""
     real = {

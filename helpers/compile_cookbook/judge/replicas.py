@@ -1,6 +1,7 @@
 """Comparing each rank with the others that should hold the same numbers."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 
 import torch
@@ -12,15 +13,33 @@ from . import allowance
 from .allowance import FULL_PRECISION, Precision
 from .assemble import Whole, assemble, seen_from
 from .compare import Ranks, Steps, compare_copies, problem
-from .measure import Tolerance
+from .measure import Tolerance, relative
 
 _ENOUGH_ELEMENTS = 16  # Fewer can all keep their update by chance, if it follows only a sign.
 
 
-def _pairs(number: int, tables: Sequence[Table]) -> Iterator[tuple[Comparison, bool]]:
-    """Each copy against the first, and whether a wrapper guarantees that they are replicas.
+# For two copies that were computed apart: (name, copy, other copy, size) to their tolerance.
+Apart = Callable[[str, Whole, Whole, float], Tolerance]
 
-    Replicas get one all-reduce's result, so they are held to the float32 floor at any precision.
+
+def _strict(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
+    return Tolerance(size, FULL_PRECISION.floor)
+
+
+def _parts(ranks: Ranks) -> list[object]:
+    """For each rank, which part of the model it holds."""
+    shards = ([(n, one.layout.shard) for n, one in _held(step).items()] for step in ranks)
+    return [frozenset(pair for pair in pairs if pair[1]) for pairs in shards]
+
+
+def _pairs(
+    number: int, tables: Sequence[Table], parts: Sequence[object] = (), apart: Apart = _strict
+) -> Iterator[tuple[Comparison, bool]]:
+    """Each copy against an earlier one, and whether a wrapper guarantees that they are replicas.
+
+    Ranks with the same `parts` of the model get one all-reduce's result, so they are held to the
+    float32 floor at any precision. Tensor-parallel ranks hold different parts, and each computes
+    the gradient of an unsharded weight for itself, so they get the tolerance that `apart` gives.
     """
     copies = assemble(tables)
 
@@ -31,12 +50,46 @@ def _pairs(number: int, tables: Sequence[Table]) -> Iterator[tuple[Comparison, b
     for name, found in copies.items():
         firsts: dict[object, Whole] = {}
         for copy in found:
-            if (first := firsts.setdefault(copy.layout.scope, copy)) is not copy:
-                size = 0.0 if copy == first else sizes().get(name, 0.0)
-                row = compare_copies(
-                    number, "replica", name, copy, first, Tolerance(size, FULL_PRECISION.floor)
-                )
+            scope, part = copy.layout.scope, tuple(parts[rank] for rank in copy.ranks if parts)
+            first, allow = firsts.setdefault((scope, part), copy), _strict
+            if first is copy:
+                first, allow = firsts.setdefault(scope, copy), apart
+            if first is not copy:
+                tolerance = Tolerance(0.0, FULL_PRECISION.floor)
+                if copy != first:
+                    tolerance = allow(name, copy, first, sizes().get(name, 0.0))
+                row = compare_copies(number, "replica", name, copy, first, tolerance)
                 yield row, {*copy.ranks, *first.ranks} <= set(first.layout.group)
+
+
+def _gradient_pairs(
+    number: int, ranks: Ranks, precision: Precision
+) -> Iterator[tuple[Comparison, bool]]:
+    def apart(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
+        return Tolerance(size, precision.of(name).floor)
+
+    return _pairs(number, _gradients(ranks), _parts(ranks), apart)
+
+
+def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
+    """How far gradients that differ by rounding can take two weights apart. Equal ones cannot.
+
+    Adam follows a gradient's sign. A relative error of e flips about e of the signs, which changes
+    the update by about the square root of e.
+    """
+    allowed = FULL_PRECISION.floor * size
+    for ranks in steps:
+        gradients, before, after = (
+            assemble([{name: table[name]} if name in table else {} for table in tables])
+            for tables in zip(*((s.gradients, s.before, s.weights) for s in ranks), strict=True)
+        )
+        own, other = (seen_from(whole.ranks[0], gradients).get(name) for whole in (copy, first))
+        if other and (error := relative(allowance.gap(own, other), other.rms)):
+            if not before:  # A recipe, whose audit judges each rank's update by its own gradient.
+                return Tolerance(math.inf, FULL_PRECISION.floor)
+            moved = allowance.gap(*(seen_from(first.ranks[0], t).get(name) for t in (before, after)))
+            allowed += allowance.MARGIN * math.sqrt(min(error, 1.0)) * moved
+    return Tolerance(allowed / FULL_PRECISION.floor, FULL_PRECISION.floor)
 
 
 def _held(step: Step) -> Table:
@@ -49,11 +102,20 @@ def _gradients(ranks: Ranks) -> list[Table]:
 
 
 def compare_replicas(
-    number: int, ranks: Ranks, *, unclear: Collection[str] = (), reduced_later: Collection[str] = ()
+    steps: Steps, precision: Precision, *, unclear: Collection[str] = (), reduced_later: Collection[str] = ()
 ) -> list[Comparison]:
-    """`unclear` tensors may be no replicas, and `reduced_later` gradients are still local."""
-    rows = [row for row, _ in _pairs(number, _gradients(ranks)) if row.name not in reduced_later]
-    rows += [row for row, _ in _pairs(number, [step.weights for step in ranks])]
+    """In the last of `steps`.
+
+    `unclear` tensors may be no replicas, and `reduced_later` gradients are still local.
+    """
+    number, ranks = len(steps), steps[-1]
+    gradients = [row for row, _ in _gradient_pairs(number, ranks, precision)]
+    rows = [row for row in gradients if row.name not in reduced_later]
+
+    def apart(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
+        return _drift([] if name in reduced_later else steps, name, copy, first, size)
+
+    rows += [row for row, _ in _pairs(number, [s.weights for s in ranks], _parts(ranks), apart)]
     # What one rank updates and another only holds is sent over after the step, if at all.
     shared = {n for a in ranks for b in ranks for n in a.weights if n not in b.weights}
     before = [{name: one for name, one in step.before.items() if name in shared} for step in ranks]
@@ -67,10 +129,10 @@ def compare_replicas(
     return [row for row in rows if row.name not in unclear]
 
 
-def unequal_gradients(steps: Steps) -> dict[str, bool]:
+def unequal_gradients(steps: Steps, precision: Precision) -> dict[str, bool]:
     """Where replicas have different gradients, and whether a wrapper guarantees equal ones."""
     found: dict[str, bool] = {}
-    for row, guaranteed in (pair for ranks in steps for pair in _pairs(1, _gradients(ranks))):
+    for row, guaranteed in (pair for ranks in steps for pair in _gradient_pairs(1, ranks, precision)):
         if row.failed:
             found[row.name] = guaranteed or found.get(row.name, False)
     return found

@@ -23,6 +23,7 @@ import psutil
 from ..core.paths import portable
 from ..core.settings import Settings
 from . import network, scratch
+from .environment import first_gpus, for_ranks
 from .hosted import Launch, host
 from .processes import stop_descendants
 from .protocol import LaunchDirectory, Outcome, Request, python_code
@@ -85,14 +86,7 @@ def stop_idle_agents() -> None:
 
 def _acquire(arguments: list[str], use_gpus: bool, remote: bool) -> _AgentProcess:
     """An agent that started under today's environment, since torch reads much of it at import."""
-    environment = {name: v for name, v in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
-    environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
-    # A launcher, or ninja, must be this environment's, whether or not it was activated.
-    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    if not remote:  # Despite its name, this binds Ray to loopback on Linux too.
-        environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    if not use_gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment = for_ranks(use_gpus=use_gpus, remote=remote)
     with _idle_lock:
         for agent in [
             one for one in _idle if (one.environment, one.arguments) == (environment, arguments)
@@ -250,6 +244,10 @@ class Launcher:
         request = Request(
             settings.world_size, 0, timeout, self._fork, threads, hosted=True, deadline=deadline
         )
+        if self._use_gpus and not self._remote:
+            # A framework takes every GPU that it sees: one rank of Trainer would use DataParallel.
+            visible = {"CUDA_VISIBLE_DEVICES": first_gpus(settings.world_size)}
+            request = replace(request, variables=visible)
         outcome = Running(self._agent(), directory, request).wait(on_status)
         outcome.launcher_log = _read_log(own.file("log", 0))
         outcome.exposed = own.has("value", 0) and cloudpickle.loads(own.get("value", 0))

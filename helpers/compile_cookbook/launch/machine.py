@@ -16,6 +16,7 @@ import psutil
 
 from ..core.errors import UsageError
 from ..core.settings import Settings
+from . import cuda
 
 _RANK_BYTES = 600 * 2**20  # A rank that has imported torch and compiled a small model.
 _RANKS_PER_CORE = 8
@@ -28,17 +29,23 @@ class Machine:
     gpus: int
     has_nccl: bool
     cpp_compiler: str | None
+    gpu_memory: int = 0
+    cuda_problem: str | None = None  # Why GPUs that the driver lists are not counted.
 
     @classmethod
     def detect(cls) -> "Machine":
         import torch
 
+        listed = torch.cuda.device_count()
+        probe = cuda.probe() if listed else cuda.Probe()
         return cls(
             cores=_cores(),
             free_memory=_free_memory(),
-            gpus=torch.cuda.device_count(),  # Asks the driver's management library, not CUDA.
+            gpus=0 if probe.problem else listed,
             has_nccl=torch.distributed.is_nccl_available(),
-            cpp_compiler=shutil.which(_cpp_compiler_name()),
+            cpp_compiler=shutil.which(cpp_compiler_name()),
+            gpu_memory=probe.memory,
+            cuda_problem=probe.problem,
         )
 
     def require_carry(self, ranks: int) -> None:
@@ -54,6 +61,8 @@ class Machine:
         ranks, asked = settings.world_size, settings.dist_backend
         self.require_carry(ranks)
         device = settings.device
+        if self.cuda_problem and (device == "cuda" or asked == "nccl"):
+            raise UsageError(f"CUDA does not start here: {self.cuda_problem}. {cuda.fix()}")
         if device == "auto":
             device = "cuda" if self.gpus >= ranks else "cpu"
         if device == "cuda" and self.gpus < (1 if asked == "gloo" else ranks):
@@ -71,7 +80,7 @@ class Machine:
         for name in ("backend", "variant_backend"):
             if getattr(settings, name) == "inductor" and not self.cpp_compiler:
                 raise UsageError(
-                    f"{name}=inductor needs a C++ compiler, and {_cpp_compiler_name()} was not "
+                    f"{name}=inductor needs a C++ compiler, and {cpp_compiler_name()} was not "
                     f"found. Install it, point CXX at another, or use {name}=aot_eager."
                 )
         chosen = ("nccl" if can_use_nccl else "gloo") if asked == "auto" else asked
@@ -93,6 +102,27 @@ class Machine:
                 f"and {tempfile.gettempdir()} has {free / 2**30:.1f} GiB free. Use fewer steps, "
                 f"or point TMPDIR at a larger disk."
             )
+
+    def reference_device(self, settings: Settings, model_size: int, moments: int) -> str:
+        """Where the float64 reference fits. `moments` counts the optimizer's tensors of state.
+
+        Beside it is a copy at the recipe's precision, which must use the recipe's own kernels.
+        """
+        needed, beside = (32 + 12 * moments) * model_size, 20 * model_size
+        on_gpu, usable = settings.device == "cuda", 0.85 * self.gpu_memory  # Less activations.
+        if on_gpu and needed <= usable:
+            return "cuda"
+        if needed <= self.free_memory and (not on_gpu or beside <= usable):
+            return "cpu"
+        gpu = (
+            f" On a GPU it needs that much too, or {beside / 2**30:.1f} GiB beside the host's, and "
+            f"{usable / 2**30:.1f} GiB are usable."
+        )
+        raise UsageError(
+            f"The float64 reference for {model_size / 1e6:,.0f}M parameters needs about "
+            f"{needed / 2**30:.1f} GiB of memory, and {self.free_memory / 2**30:.1f} GiB are free."
+            f"{gpu * on_gpu} Check the model with fewer layers."
+        )
 
     def require_ranks(self, ranks: int, what: str) -> None:
         """For ranks that take turns, so that memory is their only limit."""
@@ -132,7 +162,7 @@ def versions(packages: Iterable[str] = ()) -> dict[str, str]:
     }
 
 
-def _cpp_compiler_name() -> str:
+def cpp_compiler_name() -> str:
     return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
 
 

@@ -40,7 +40,7 @@ class Request:
         loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
         loopback["MASTER_ADDR"] = "127.0.0.1"
         if self.hosted:
-            return loopback
+            return {**loopback, **self.variables}
         values = {
             **loopback,
             **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),

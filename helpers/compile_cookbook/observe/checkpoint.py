@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ..core.results import CheckpointFault, Remark
 
 
 def try_loading(plain: nn.Module, state: Mapping[str, Tensor]) -> Remark | None:
-    """Returns why `state` does not load, or None once it is loaded."""
+    """Returns why `state` does not load, or None once it is loaded.
+
+    A DTensor is not gathered, which gloo cannot do on a GPU. Only its key and shape are tried.
+    """
     expected = plain.state_dict()
     missing, extra = expected.keys() - state.keys(), [key for key in state if key not in expected]
     if missing or extra:
@@ -17,5 +21,5 @@ def try_loading(plain: nn.Module, state: Mapping[str, Tensor]) -> Remark | None:
         if isinstance(tensor, Tensor) and state[key].shape != tensor.shape:
             have, want = tuple(state[key].shape), tuple(tensor.shape)
             return Remark(CheckpointFault.SHAPE, name=key, have=have, want=want)
-    plain.load_state_dict(state)
+    plain.load_state_dict(expected | {k: v for k, v in state.items() if not isinstance(v, DTensor)})
     return None

@@ -1,6 +1,8 @@
 """Driving the recorder through torch's global hooks, for a script that knows nothing of it."""
 
+import functools
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -57,6 +59,8 @@ class OptimizerHooks:
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
         self._backward_passes = 0
         self._losses: list[Tensor] = []
+        self._engines: set[int] = set()
+        self._partitions: set[int] = set()  # The optimizers inside ZeRO, by id.
 
     def install(self) -> None:
         backward, negate = torch.autograd.backward, self._spec.negate_rank == own_rank()
@@ -76,14 +80,40 @@ class OptimizerHooks:
     def _note_backward(self, tensors: object) -> None:
         if not torch_private.in_backward():
             self._on_backward()
+            self._watch_deepspeed()
             self._recorder.graphs.activity.called_backward = True
             self._backward_passes += 1
             scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
             self._losses += [local(scalar.detach()).clone() for scalar in scalars]
 
+    def _watch_deepspeed(self) -> None:
+        """ZeRO gives its optimizer flat partitions, so the step is recorded around all of that."""
+        module = sys.modules.get("deepspeed.runtime.engine")
+        for engine in live(module.DeepSpeedEngine) if module and not self._recorder.losses else []:
+            if id(engine) not in self._engines and engine.optimizer and engine.zero_optimization():
+                self._engines.add(id(engine))
+                self._wrap_step(engine)
+
+    def _wrap_step(self, engine: Any) -> None:
+        zero, step = engine.optimizer, engine.optimizer.step
+
+        @torch.compiler.disable
+        def watched_step(*args: Any, **kwargs: Any) -> Any:
+            self._depth += 1
+            with _observing():
+                self._recorder.begin_step([p for p in engine.parameters() if p.requires_grad])
+            self._take_gradients(None)
+            found = step(*args, **kwargs)
+            self._after_step(zero, args, kwargs)
+            return found
+
+        zero.step = functools.wraps(step)(watched_step)
+
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1
+        if self._depth > 1 and self._engines:
+            self._partitions.add(id(optimizer))
         # A fused optimizer is called even for a step that the gradient scaler wants skipped.
         if self._depth > 1 or getattr(optimizer, "found_inf", False):
             return None
@@ -143,5 +173,6 @@ class OptimizerHooks:
         with _observing(), torch.no_grad():
             known = self._recorder.models.parameters()
         counts = {id(one.parameter): updates[name] for name, one in known.items()}
-        held = (parameter for optimizer in live(Optimizer) for parameter in _parameters(optimizer))
+        optimizers = (one for one in live(Optimizer) if id(one) not in self._partitions)
+        held = (parameter for optimizer in optimizers for parameter in _parameters(optimizer))
         return most >= PATIENCE * steps or all(counts.get(id(p), 0) >= steps for p in held)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ..core import torch_private
@@ -20,7 +21,7 @@ from ..core.topology import Layout
 from ..core.torch_private import reducer_buckets
 from ..launch.rank import report_status
 from . import checkpoint, flags, structure
-from .adapters import LocalParameter, has_values
+from .adapters import LocalParameter, by_kind, has_values
 from .exchanges import ExchangeWatcher
 from .graphs import Activity, GraphWatcher
 from .models import Models
@@ -162,6 +163,9 @@ class Recorder:
         problem, number = checkpoint.try_loading(plain, state), self.number - 1
         loaded = {} if problem else structure.parameters(plain)
         weights = {name: self._record(weight) for name, weight in loaded.items()}
+        for name in (name for name in loaded if isinstance(state.get(name), DTensor)):
+            shard = by_kind(state[name])
+            weights[name] = self._record(shard.weight, shard.layout)
         self.store.put("checkpoint", self._rank, number, Checkpoint(number, weights, problem))
 
     def _conditions(self, step: _OpenStep, activity: Activity) -> Conditions:

@@ -4,6 +4,7 @@ Each step is recomputed from the weights that the subject had before it. Roundin
 grow over steps, and those weights are themselves checked, as the update of the step before.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -12,7 +13,7 @@ import torch
 from ..core.recording import Step
 from ..core.results import Comparison
 from ..judge.allowance import Precision
-from ..judge.assemble import assemble
+from ..judge.assemble import assemble, seen_from
 from ..judge.compare import (
     Expected,
     compare_step,
@@ -45,10 +46,26 @@ def audit(plan: Plan, subject: Steps, control: Steps) -> Audit:
     found = _audit_gradients(
         plan, device, subject[: len(control)] if plan.random else subject, control
     )
+    device = torch.device("cpu") if plan.reference_on_host else device
     for steps, rows in ((subject, found.subject), (control, found.control)):
         if steps := steps[: len(found.idle)]:
-            rows += _audit_updates(plan, device, steps, subject, found.idle)
+            for places in _alike(plan, steps, subject):
+                updates = _audit_updates(plan, device, steps, subject, found.idle, places[0])
+                rows += [row for row in updates if plan.topology(1).tp_rank(row.rank) in places]
     return found
+
+
+def _alike(plan: Plan, steps: Steps, subject: Steps) -> list[list[int]]:
+    """The tensor-parallel ranks, grouped by the gradients and weights that they see.
+
+    Each computes the gradient of an unsharded weight for itself, and a GPU may round it its own way.
+    """
+    tables = [[step.gradients for step in ranks] for ranks in steps]
+    tables += [[step.weights for step in ranks] for ranks in subject[:-1]]
+    assembled, groups = list(map(assemble, tables)), defaultdict(list)
+    for rank in range(plan.settings.tp_size):
+        groups[tuple(tuple(seen_from(rank, copies).items()) for copies in assembled)].append(rank)
+    return list(groups.values())
 
 
 def _precision(plan: Plan, step: Step, calibration: OneProcess, expected: Expected) -> Precision:
@@ -68,7 +85,8 @@ def _with_control(expected: Expected, control: list[Step], random: bool) -> Expe
 
 
 def _audit_gradients(plan: Plan, device: torch.device, subject: Steps, control: Steps) -> Audit:
-    reference, calibration = (OneProcess(plan, device, exact=exact) for exact in (True, False))
+    reference = OneProcess(plan, torch.device("cpu") if plan.reference_on_host else device, exact=True)
+    calibration = OneProcess(plan, device, exact=False)
     if plan.loop.param_dtype:
         calibration.cast_parameters(plan.loop.param_dtype)
     found, loss_size, previous = Audit(), 0.0, None
@@ -96,10 +114,10 @@ def _audit_gradients(plan: Plan, device: torch.device, subject: Steps, control: 
                 expected, rows = wider, retried
                 found.nudged_steps.append(number)
             del wider
-        found.subject += rows + compare_replicas(number, ranks)
+        found.subject += rows + compare_replicas(subject[:number], plain.precision)
         if peers:
             found.control += [] if plan.random else compare_step(peers, expected, buffers=False)
-            found.control += compare_replicas(number, peers)
+            found.control += compare_replicas(control[:number], plain.precision)
         wanted = assemble([step.gradients for step in expected.ranks])
         found.idle.append({name for name, copies in wanted.items() if copies[0].dtype is None})
         previous = ranks
@@ -108,17 +126,17 @@ def _audit_gradients(plan: Plan, device: torch.device, subject: Steps, control: 
 
 
 def _audit_updates(
-    plan: Plan, device: torch.device, steps: Steps, subject: Steps, idle: list[set[str]]
+    plan: Plan, device: torch.device, steps: Steps, subject: Steps, idle: list[set[str]], rank: int
 ) -> Iterator[Comparison]:
-    """Is each new weight what the workload's optimizer makes of the run's own gradients?"""
+    """Is each new weight what the workload's optimizer makes of the gradients that `rank` saw?"""
     models = [OneProcess(plan, device, exact=exact) for exact in (True, False)]
     optimizers = [plan.workload.optimizer(one.model.parameters()) for one in models]
     for number, ranks in enumerate(steps, start=1):
         report_status(f"update {number} of {len(steps)}")
         for model in models if number > 1 else []:
-            model.load(subject[number - 2])
+            model.load(subject[number - 2], rank)
         exact, rounded = (
-            m.update(o, ranks, idle[number - 1]) for m, o in zip(models, optimizers, strict=True)
+            m.update(o, ranks, idle[number - 1], rank) for m, o in zip(models, optimizers, strict=True)
         )
         wanted, others = (
             [step] * len(ranks) for step in (replace(exact, before=rounded.before), rounded)

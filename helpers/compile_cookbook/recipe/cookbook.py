@@ -12,9 +12,10 @@ from .. import workloads
 from ..core.errors import CheckFailed, UsageError
 from ..core.results import Note, Remark
 from ..core.settings import Settings
+from ..launch import cuda
 from ..launch.hosted import Launch
 from ..launch.machine import Machine, require_reachable, versions
-from ..report.progress import progress, show
+from ..report.progress import RESULTS_COPY, progress, show
 from ..report.result import Result, Timing, with_notes
 from ..workloads.plan import Loop
 from . import frameworks
@@ -63,6 +64,8 @@ class Cookbook:
         why = ""
         if self.settings.device == "auto":
             why = f" (device=auto found {machine.gpus} GPUs for {placed.world_size} ranks)"
+            if machine.cuda_problem:
+                why = f" (CUDA does not start: {machine.cuda_problem}. {cuda.fix()})"
         where = f"on {placed.device} over {placed.dist_backend}{why}"
         if self._framework.xla:
             where = f"as XLA {os.environ.get('PJRT_DEVICE', 'CPU')} devices in one process"
@@ -109,6 +112,8 @@ class Cookbook:
         settings = self.settings.updated(overrides)
         if not recommended and "backend" not in overrides:
             settings = settings.updated({"backend": settings.variant_backend})
+        if settings.device == "auto" and settings.dist_backend != "nccl" and self.placed.device == "cpu":
+            settings = replace(settings, device="cpu")  # Even if this check's ranks have GPUs.
         loop = Loop(accumulate, clip_norm, param_dtype, restart_after, restart_world_size)
         workload = workloads.resolve(settings.model)
         if self._framework.xla:
@@ -116,14 +121,17 @@ class Cookbook:
             device = "cpu" if settings.device == "auto" else settings.device
             settings = replace(settings, backend=backend, device=device)
         framework = self._framework
-        if isinstance(settings.model, str) and (real := workloads.MODELS.get(settings.model)):
-            framework = frameworks.with_model(framework, real.module)
+        if module := workloads.module_of(settings.model):
+            framework = frameworks.with_model(framework, module)
         check = Check(
             name, self.recipe, recommended, train, settings, workload, loop, start, framework
         )
         _, result = self._checked[name] = self._run(check, needs_gpu)
         result = with_notes(result, self._overridden(settings, overrides))
-        return _announce(result, settings.results_dir)
+        # A page goes on past a section that wants more ranks than the reader has asked for.
+        larger = max(stage.world_size for stage in loop.stages(settings)) > self.settings.world_size
+        skipped = larger and result.verdict == "unsupported"
+        return _announce(result, settings.results_dir, stop=not skipped)
 
     def report(self, name: str, result: Result, *, recommended: bool = True) -> Result:
         """Show and store what `check_script` gave, as a check of this page."""
@@ -166,7 +174,7 @@ class Cookbook:
         check = replace(check, settings=replace(placed, world_size=settings.world_size))
         if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
             return check, check.result("unsupported", obstacle, machine.describe(placed))
-        if isinstance(settings.model, str) and settings.model in workloads.MODELS:
+        if workloads.module_of(settings.model):
             check = replace(
                 check, workload=workloads.resolve(settings.model, check.settings.device)
             )
@@ -184,11 +192,11 @@ class Cookbook:
         return notes
 
 
-def _announce(result: Result, results_dir: Path | None) -> Result:
+def _announce(result: Result, results_dir: Path | None, *, stop: bool = True) -> Result:
     show(result)
-    if results_dir:
-        result.save(results_dir)
-    if result.recommended and result.verdict != "pass":
+    for directory in filter(None, [results_dir, os.environ.get(RESULTS_COPY)]):
+        result.save(Path(directory))
+    if stop and result.recommended and result.verdict != "pass":
         raise CheckFailed(repr(result))
     return result
 

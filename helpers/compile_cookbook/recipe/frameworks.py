@@ -41,9 +41,9 @@ _LIGHTNING = _from_pip("lightning", "lightning", "lightning")
 _BY_RECIPE = {
     "lightning": _LIGHTNING,
     "fabric": _LIGHTNING,
-    "accelerate": _from_pip("accelerate", "accelerate", "accelerate"),
+    "accelerate": _from_pip("'accelerate>=1.14'", "accelerate", "accelerate"),
     "hf_trainer": _from_pip(
-        "transformers accelerate", "transformers accelerate", "transformers.trainer"
+        "transformers 'accelerate>=1.14'", "transformers accelerate", "transformers.trainer"
     ),
     "ray_train": _from_pip("'ray[train]'", "ray", "ray.train.torch"),
     "deepspeed": _from_pip("deepspeed ninja", "deepspeed ninja", "deepspeed"),

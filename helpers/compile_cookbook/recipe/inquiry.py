@@ -39,8 +39,13 @@ def run_check(check: Check, machine: Machine, on_status: Callable[[str], None]) 
         runs = Runs(check, launcher, max(1, machine.cores // most_ranks), on_status)
         surveyed = _survey(runs, plan)
         machine.require_room(replace(settings, world_size=most_ranks), surveyed.model_bytes)
+        where = machine.reference_device(settings, surveyed.model_size, surveyed.moments)
         plan = replace(
-            plan, random=surveyed.random, stateful=surveyed.stateful, model_size=surveyed.model_size
+            plan,
+            random=surveyed.random,
+            stateful=surveyed.stateful,
+            model_size=surveyed.model_size,
+            reference_on_host=where != settings.device,
         )
         hardware = machine.describe(settings, surveyed.gpu)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -56,6 +57,18 @@ def train_on_rank(
     return train(job)
 
 
+def _watch_saves(recorder: Recorder, plan: Plan) -> None:
+    """What a script saves under "model" is its checkpoint."""
+    save = torch.save
+
+    def watched_save(saved: Any, *args: Any, **kwargs: Any) -> None:
+        save(saved, *args, **kwargs)
+        if recorder.losses and isinstance(saved, dict) and isinstance(saved.get("model"), dict):
+            recorder.record_checkpoint(plan.build_model(), saved["model"])
+
+    vars(torch)["save"] = watched_save
+
+
 def script_on_rank(path: Path, plan: Plan, spec: RunSpec, scratch: Path) -> None:
     """A restart is torchrun's here: the last rank is killed, and the next attempt is stage two."""
     stage = plan.stages[-1 if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else 0]
@@ -70,4 +83,5 @@ def script_on_rank(path: Path, plan: Plan, spec: RunSpec, scratch: Path) -> None
     if not given:
         raise RuntimeError(f"The launcher was not told to run {path.name}.")
     OptimizerHooks(recorder, before_backward=before_backward).install()
+    _watch_saves(recorder, plan)
     run_as_main(path, sys.argv[given[0] :])

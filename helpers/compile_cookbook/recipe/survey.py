@@ -21,6 +21,7 @@ class Survey:
     draws: bool  # From Python's or NumPy's.
     stateful: bool  # It keeps a counter or a generator of its own, outside its buffers.
     has_buffers: bool
+    moments: int  # How many tensors of state the optimizer keeps for each parameter.
     gpu: str | None
 
 
@@ -39,7 +40,7 @@ def survey(plan: Plan) -> Survey:
     if _digest(batch) != _digest(plan.micro_batches(1, 0, device)[0]):
         raise ValueError("batch(index, size) gives other data each time for the same index")
     model.to(device)
-    plan.workload.optimizer(model.parameters())
+    options = plan.workload.optimizer(model.parameters()).defaults
     with seeded("survey"):
         states = torch_random_state(), python_random_state()
         first = _loss(plan, model, device)
@@ -53,6 +54,7 @@ def survey(plan: Plan) -> Survey:
         draws=draws,
         stateful=not (math.isnan(first) or math.isclose(first, second, rel_tol=1e-5)),
         has_buffers=any(True for _ in model.buffers()),
+        moments=2 if "betas" in options else int(options.get("momentum", 1) > 0),
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
     )
 

@@ -60,9 +60,9 @@ class OneProcess:
         for parameter in self.parameters.values():
             parameter.data = parameter.data.to(dtype)
 
-    def load(self, ranks: Sequence[Step]) -> None:
-        """Take on the weights that a run had after a step."""
-        _assign(self.parameters, seen_from(0, assemble([step.weights for step in ranks])))
+    def load(self, ranks: Sequence[Step], rank: int = 0) -> None:
+        """Take on the weights that `rank` saw after a step."""
+        _assign(self.parameters, seen_from(rank, assemble([step.weights for step in ranks])))
 
     def compute(self, number: int, previous: Sequence[Step] | None) -> list[Step]:
         """What every rank should record: each one's micro-batches in turn, averaged."""
@@ -101,14 +101,14 @@ class OneProcess:
 
     @torch.no_grad()
     def update(
-        self, optimizer: torch.optim.Optimizer, ranks: Sequence[Step], idle: set[str]
+        self, optimizer: torch.optim.Optimizer, ranks: Sequence[Step], idle: set[str], rank: int
     ) -> Step:
         """Apply the gradients that a run recorded, so that their noise is not judged twice.
 
         `idle` parameters get none. Zeros in their place would let weight decay move them.
         """
         before = {} if self._exact else _copy(self.parameters)
-        recorded = seen_from(0, assemble([step.gradients for step in ranks]))
+        recorded = seen_from(rank, assemble([step.gradients for step in ranks]))
         for name, parameter in self.parameters.items():
             gradient = recorded[name].load() if name in recorded and name not in idle else None
             fits = gradient is not None and gradient.shape == parameter.shape

@@ -15,8 +15,8 @@ _COLOURS = {
     "buffer": "#1b9aaa",
     "replica": "#bf4b8a",
 }
-_WIDTH, _HEIGHT = 340, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 330, 10, 128
+WIDTH, _HEIGHT = 340, 190  # About a phone's width, so that the labels keep their size there.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 334, 10, 128
 _LEAST_POWER, _MOST_POWER = -4, 6
 
 
@@ -27,6 +27,14 @@ def _power(ratio: float) -> float:
 
 def label(x: float, y: float, words: str, anchor: str = "middle") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
+
+
+def svg(parts: list[str], height: int, description: str) -> str:
+    return (
+        f'<svg viewBox="0 0 {WIDTH} {height}" style="display:block;width:100%;max-width:440px;'
+        f'margin:.5em 0" role="img" aria-label="{description}" font-size="12.5" '
+        f'fill="currentColor">{"".join(parts)}</svg>'
+    )
 
 
 def _line(points: list[tuple[float, float]], colour: str, *, dashed: bool) -> str:
@@ -57,26 +65,23 @@ def render(result: ResultData) -> str:
     parts = [
         f'<path d="M{_LEFT} {_TOP}H{_RIGHT}V{y(0):.1f}H{_LEFT}z" fill="#cf222e" opacity=".12"/>',
         label(_RIGHT - 4, y(0) - 4, "past the allowance", "end"),
-        f'<g transform="rotate(-90)">{label(-(_TOP + _BOTTOM) / 2, 9, "error / allowance")}</g>',
+        f'<g transform="rotate(-90)">{label(-(_TOP + _BOTTOM) / 2, 10, "error / allowance")}</g>',
     ]
     for power in range(_LEAST_POWER, top + 1, 2):
         edge = {_LEAST_POWER: "≤", _MOST_POWER: "≥"}.get(power, "")
         stroke = "#cf222e" if power == 0 else "#8884"
         parts.append(f'<path d="M{_LEFT} {y(power):.1f}H{_RIGHT}" stroke="{stroke}"/>')
         parts.append(label(_LEFT - 4, y(power) + 3, f"{edge}1e{power}" if power else "1", "end"))
-    for step in range(1, last_step + 1, math.ceil(last_step / 6)):
+    for step in range(1, last_step + 1, math.ceil(last_step / 5)):
         parts.append(label(x(step), _BOTTOM + 15, f"step {step}"))
     kinds = [kind for kind in _COLOURS if any(row.kind == kind for row in result.worst)]
     for position, kind in enumerate(kinds):
         if control := series(result.control_worst, kind):
             parts.append(_line(control, _COLOURS[kind], dashed=True))
         parts.append(_line(series(result.worst, kind), _COLOURS[kind], dashed=False))
-        left = 20 + 66 * position
+        left = 12 + 68 * position
         parts.append(_line([(left, 161)], _COLOURS[kind], dashed=False))
         parts.append(label(left + 6, 165, kind, "start"))
-    parts.append(label(17, 182, "Worst tensor of each step. Dotted: without compile.", "start"))
-    return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" style="display:block;width:100%;max-width:460px" '
-        f'role="img" aria-label="Error divided by allowance at each step" font-size="10.5" '
-        f'fill="currentColor">{"".join(parts)}</svg>'
-    )
+    dotted = " Dotted: without compile." * bool(result.control_worst)
+    parts.append(label(9, 184, f"Each step's worst tensor.{dotted}", "start"))
+    return svg(parts, _HEIGHT, "Error divided by allowance at each step")

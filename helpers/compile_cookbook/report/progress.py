@@ -11,6 +11,8 @@ from ..core.files import write_atomic
 
 # Set by `compile-cookbook run`, which shows the contents of this file in the terminal.
 PROGRESS_FILE = "COMPILE_COOKBOOK_PROGRESS_FILE"
+# Set by scripts/refresh, which publishes the results of a page that it runs with no parameters.
+RESULTS_COPY = "COMPILE_COOKBOOK_RESULTS_COPY"
 
 
 def in_notebook() -> bool:

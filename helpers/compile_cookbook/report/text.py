@@ -10,6 +10,12 @@ _STORY_LINES = 25
 _EVENTS = 20
 
 
+def events(result: ResultData) -> list[str]:
+    """The graph breaks and recompiles."""
+    found = facts.compiler_events(result)
+    return found[:_EVENTS] + [f"The JSON has {len(found) - _EVENTS} more."] * bool(found[_EVENTS:])
+
+
 def result(result: ResultData) -> str:
     lines = [result.reason, f"Run: {facts.setup(result)}"]
     lines += [f"{label}: {text}" for label, text in facts.summary(result).items()]
@@ -17,10 +23,9 @@ def result(result: ResultData) -> str:
         row = max(result.worst, key=lambda row: row.ratio)
         amount = row.problem or f"{row.error:.1e} of {row.allowance:.1e} allowed"
         lines.append(f"Worst: {row.kind} {row.name} at step {row.step}, {amount}")
-    if result.arguments is not None:  # A terminal is the only place where a script's are seen.
-        events = facts.compiler_events(result)
-        lines += events[:_EVENTS]
-        lines += [f"The JSON has {len(events) - _EVENTS} more."] * (len(events) > _EVENTS)
+    # A terminal is the only place where a script's are seen.
+    if result.arguments is not None or result.verdict == "not_compiled":
+        lines += events(result)
     lines += [f"Note: {note}" for note in result.notes]
     for failure in result.failures if result.verdict == "timeout" else result.failures[:1]:
         story = failure.story.splitlines()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from html import escape
 
 from ..core.timings import TimingData, quartiles
-from .plot import label
+from .plot import WIDTH, label, svg
 
 _COLOURS = {
     "forward": "#8c959f",
@@ -13,7 +13,8 @@ _COLOURS = {
     "optimizer": "#a371f7",
     "collective": "#e36209",
 }
-_WIDTH, _LEFT, _RIGHT, _ROW = 500, 135, 485, 24
+_LEFT, _RIGHT = 12, WIDTH - 14
+_ROW, _NAME = 40, 15  # A row has its name on top, so that the bars get the whole width.
 
 
 def _box(left: float, right: float, top: float, height: float, paint: str) -> str:
@@ -33,21 +34,13 @@ def _frame(
     def x(value: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * (value - least) / (most - least)
 
-    parts = [label((_LEFT + _RIGHT) / 2, bottom + 28, escape(caption))]
+    parts = [label((_LEFT + _RIGHT) / 2, bottom + 30, escape(caption))]
     for number in range(math.ceil(least / tick), math.floor(most / tick) + 1):
         parts.append(f'<path d="M{x(number * tick):.1f} 0V{bottom}" stroke="#8884"/>')
-        parts.append(label(x(number * tick), bottom + 13, f"{number * tick:g}"))
+        parts.append(label(x(number * tick), bottom + 14, f"{number * tick:g}"))
     for row, variant in enumerate(timing.variants):
-        parts.append(label(_LEFT - 8, _ROW * row + 16, escape(variant.name), "end"))
+        parts.append(label(_LEFT, _ROW * row + _NAME - 2, escape(variant.name), "start"))
     return x, parts
-
-
-def _svg(parts: list[str], height: int, description: str) -> str:
-    return (
-        f'<svg viewBox="0 0 {_WIDTH} {height}" style="display:block;width:100%;max-width:640px;'
-        f'margin:.5em 0" role="img" aria-label="{description}" font-size="10.5" '
-        f'fill="currentColor">{"".join(parts)}</svg>'
-    )
 
 
 def boxes(timing: TimingData, link: str) -> str:
@@ -56,11 +49,11 @@ def boxes(timing: TimingData, link: str) -> str:
     x, parts = _frame(timing, min(map(min, speeds)) - 0.03, max(map(max, speeds)) + 0.03, caption)
     for row, values in enumerate(speeds):
         low, median, high = map(x, quartiles(values))
-        top = _ROW * row + 5
+        top = _ROW * row + _NAME + 4
         parts.append(_box(x(min(values)), x(max(values)), top + 6.5, 1, 'opacity=".6"'))
         parts.append(_box(low, high, top, 14, f'fill="{_COLOURS["backward"]}"'))
         parts.append(_box(median - 1, median + 1, top - 1, 16, ""))
-    return _svg(parts, _ROW * len(speeds) + 34, "Box plots of speed")
+    return svg(parts, _ROW * len(speeds) + 36, "Box plots of speed")
 
 
 def timeline(timing: TimingData, link: str) -> str:
@@ -70,11 +63,11 @@ def timeline(timing: TimingData, link: str) -> str:
     x, parts = _frame(timing, 0, end, "milliseconds into one profiled step on rank 0")
     for row, trace in enumerate(traces):
         for span in trace:
-            top = _ROW * row + (13 if span.lane == "collective" else 3)
+            top = _ROW * row + _NAME + (13 if span.lane == "collective" else 3)
             parts.append(_box(x(span.start), x(span.end), top, 9, f'fill="{_COLOURS[span.lane]}"'))
-    legend = _ROW * len(traces) + 38
+    legend = _ROW * len(traces) + 40
     for position, (lane, colour) in enumerate(_COLOURS.items()):
-        left = _LEFT + 88 * position
+        left = _LEFT + 80 * position
         parts.append(_box(left, left + 9, legend, 9, f'fill="{colour}"'))
-        parts.append(label(left + 13, legend + 8, lane, "start"))
-    return _svg(parts, legend + 14, "Compute and collectives over one step")
+        parts.append(label(left + 13, legend + 9, lane, "start"))
+    return svg(parts, legend + 14, "Compute and collectives over one step")

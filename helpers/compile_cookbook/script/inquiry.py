@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from ..core.recording import Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
 from ..judge import runs as judge
-from ..judge.allowance import Precision, against_control
+from ..judge.allowance import Precision, against_control, between_ranks
 from ..judge.compare import has_signal
 from ..judge.decide import Evidence, first_finding
 from ..judge.replicas import Steps, compare_replicas
@@ -66,8 +66,9 @@ def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
         replicas, control_replicas = [], []
         obstacle = Remark(Obstacle.NO_PROCESS_GROUP, size=len(control.ranks))
     else:
-        exceptions = find_exceptions(runs, want)
-        replicas, control_replicas = _replicas(have, exceptions), _replicas(want, exceptions)
+        precision = between_ranks(have)
+        exceptions = find_exceptions(runs, want, precision)
+        replicas, control_replicas = (_replicas(run, exceptions, precision) for run in (have, want))
         obstacle = exceptions.obstacle or obstacle
     wrong_anyway = bool(first_finding(replicas) and first_finding(control_replicas))
     parity = _parity(runs, have, want, wrong_anyway)
@@ -80,9 +81,10 @@ def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
     return Findings(evidence, notes + parity.notes, parity.same_forward)
 
 
-def _replicas(steps: Steps, exceptions: Exceptions) -> list[Comparison]:
+def _replicas(steps: Steps, exceptions: Exceptions, precision: Precision) -> list[Comparison]:
     left_out = {"unclear": exceptions.unclear, "reduced_later": exceptions.reduced_later}
-    return [r for n, ranks in enumerate(steps, 1) for r in compare_replicas(n, ranks, **left_out)]
+    so_far = (steps[: index + 1] for index in range(len(steps)))
+    return [row for some in so_far for row in compare_replicas(some, precision, **left_out)]
 
 
 def _parity(runs: Runs, subject: Steps, control: Steps, wrong_anyway: bool) -> _Parity:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ..core.results import Obstacle, Remark
 from ..judge import replicas
+from ..judge.allowance import Precision
 from ..judge.compare import Steps
 from .runs import Runs
 
@@ -15,9 +16,9 @@ class Exceptions:
     obstacle: Remark | None = None
 
 
-def find_exceptions(runs: Runs, control: Steps) -> Exceptions:
+def find_exceptions(runs: Runs, control: Steps, precision: Precision) -> Exceptions:
     """A script whose replicas have equal gradients has none, and needs no further run."""
-    unequal, lone = replicas.unequal_gradients(control), replicas.held_by_some(control)
+    unequal, lone = replicas.unequal_gradients(control, precision), replicas.held_by_some(control)
     suspects = unequal.keys() | replicas.without_peer_gradient(control)
     if suspects and replicas.weights_stay_equal(control):
         plain = runs.following("with weights that move", raise_lr=True, follow_gradients=False)

@@ -6,13 +6,20 @@ import sys
 from collections.abc import Callable
 
 from ..core.errors import UsageError, unknown
+from . import llama
 from .real import MODELS
 from .transformer import small_transformer
 from .workload import Workload
 
-__all__ = ["MODELS", "Workload", "resolve", "small_transformer"]
+__all__ = ["MODELS", "Workload", "module_of", "resolve", "small_transformer"]
 
 BUILT_IN: dict[str, Callable[[], Workload]] = {"small": small_transformer}
+
+
+def module_of(model: object) -> str | None:
+    """Where the code of a built-in model is, if it comes from another package."""
+    modules = {"llama": llama.MODULE} | {name: real.module for name, real in MODELS.items()}
+    return modules.get(model) if isinstance(model, str) else None
 
 
 def resolve(model: object, device: str = "cpu") -> Workload:
@@ -26,11 +33,13 @@ def resolve(model: object, device: str = "cpu") -> Workload:
         )
     if model in BUILT_IN:
         return BUILT_IN[model]()
+    if model == "llama":
+        return llama.llama(device)
     if model in MODELS:
         return MODELS[model].workload(model, device)
     module, _, function = model.partition(":")
     if not (module and function):
-        raise unknown("model", model, [*BUILT_IN, *MODELS, "module:function"])
+        raise unknown("model", model, [*BUILT_IN, "llama", *MODELS, "module:function"])
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     importlib.invalidate_caches()

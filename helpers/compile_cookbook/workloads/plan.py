@@ -77,6 +77,7 @@ class Plan:
     random: bool = False  # The forward pass draws random numbers.
     stateful: bool = False  # It gives another loss each time, even when seeded.
     model_size: int = 0  # Its number of parameters.
+    reference_on_host: bool = False  # In float64 it is too large for the GPU.
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -98,6 +99,7 @@ class Plan:
         """This process's device. NCCL needs it to be current before the process group is made."""
         if self.settings.device == "cpu":
             return torch.device("cpu")
+        torch.backends.cudnn.allow_tf32 = False  # Or float32 convolutions would round to TF32.
         if (ray := sys.modules.get("ray")) and ray.is_initialized():  # Ray Train has set it.
             return torch.device("cuda", torch.cuda.current_device())
         local_rank = int(os.environ.get("LOCAL_RANK", 0))

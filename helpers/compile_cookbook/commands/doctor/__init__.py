@@ -1,0 +1,1 @@
+"""`compile-cookbook doctor`: what this `machine` offers, and whether the `recipes` run on it."""

@@ -1,0 +1,52 @@
+"""transformers' Llama, from a configuration, with grouped-query attention and random weights."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .transformer import counting_batch, next_token_loss
+from .workload import Workload
+
+MODULE = "transformers.models.llama.modeling_llama"
+_KEY_VALUE_HEADS = 8  # At both sizes, since this is what tensor parallelism must divide.
+_ON_A_CPU = {
+    "vocab_size": 256,
+    "hidden_size": 128,
+    "intermediate_size": 352,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+}
+_ON_GPUS = {
+    "vocab_size": 16_384,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+}
+
+
+def _model(sizes: dict[str, Any]) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(num_key_value_heads=_KEY_VALUE_HEADS, use_cache=False, **sizes)
+    return LlamaForCausalLM(config)
+
+
+def _loss(outputs: Any, targets: Tensor) -> Tensor:
+    return next_token_loss(outputs.logits, targets)
+
+
+def llama(device: str = "cpu") -> Workload:
+    """0.8M parameters on a CPU, and 1.04B on GPUs."""
+    full = device == "cuda"
+    return Workload(
+        partial(_model, _ON_GPUS if full else _ON_A_CPU),
+        partial(counting_batch, length=256 if full else 32),
+        _loss,
+        partial(torch.optim.AdamW, lr=1e-4 if full else 3e-3, foreach=True),
+        batch_size=2 if full else 8,
+        name="llama",
+        heads=_KEY_VALUE_HEADS,
+    )
