@@ -14,7 +14,6 @@ sys.path.pop(0)  # This folder, where accelerate.py would hide the package of th
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import StackDataset
 from transformers import Trainer, TrainingArguments
 
 
@@ -53,7 +52,8 @@ def main() -> None:
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     torch.manual_seed(0)
     points = torch.randn(640, 128)
-    data, model = StackDataset(points=points, labels=points[:, :10].argmax(1)), Classifier()
+    data = [{"points": point, "labels": point[:10].argmax()} for point in points]
+    model = Classifier()
     options: dict = {
         "use_cpu": not use_gpus,
         "per_device_train_batch_size": 32,

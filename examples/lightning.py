@@ -48,6 +48,7 @@ class Classifier(L.LightningModule):
     # begin recipe
     def configure_model(self) -> None:  # In your LightningModule.
         self.net.compile()
+
     # end recipe
 
     def training_step(self, batch: list[Tensor], index: int) -> Tensor:

@@ -67,7 +67,9 @@ def main() -> None:
     ray.init("local", num_cpus=2, include_dashboard=False)
     scaling = ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() >= 2)
     with tempfile.TemporaryDirectory() as storage:
-        TorchTrainer(train, scaling_config=scaling, run_config=RunConfig(storage_path=storage)).fit()
+        TorchTrainer(
+            train, scaling_config=scaling, run_config=RunConfig(storage_path=storage)
+        ).fit()
     ray.shutdown()
 
 

@@ -57,6 +57,7 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         return loss
+
     # end recipe
 
     for step in range(10):

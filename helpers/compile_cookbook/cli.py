@@ -106,7 +106,9 @@ def list_recipes() -> None:
     help="Gets a new folder for each recipe, with the executed notebook, results and logs.",
 )
 @click.option("--only", metavar="CHECK", help="Run one check of the page, by its name.")
-def run(names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str, only: str | None) -> None:
+def run(
+    names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str, only: str | None
+) -> None:
     """Execute recipes through papermill. `list` names them.
 
     Exit status: 0 all passed, 1 a check failed, 2 wrong usage, 3 something could not be judged.

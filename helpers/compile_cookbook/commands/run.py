@@ -23,7 +23,9 @@ _HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, no
 class _Follower:
     """Prints each result that appears in a directory."""
 
-    def __init__(self, console: Console, directory: Path, copy_to: Path | None, *, in_full: bool) -> None:
+    def __init__(
+        self, console: Console, directory: Path, copy_to: Path | None, *, in_full: bool
+    ) -> None:
         self.in_full = in_full  # Or else a variant gets a line or two.
         self.console, self.directory, self.copy_to = console, directory, copy_to
         self.results: dict[Path, Result] = {}
@@ -58,7 +60,11 @@ class _Follower:
 
 
 def run_recipe(
-    recipe: Recipe, parameters: Mapping[str, object], out: Path, console: Console, only: str | None = None
+    recipe: Recipe,
+    parameters: Mapping[str, object],
+    out: Path,
+    console: Console,
+    only: str | None = None,
 ) -> Status:
     settings = recipe.settings(parameters)
     directory = make_new_directory(out / recipe.name)

@@ -51,7 +51,8 @@ def _pairs(
         firsts: dict[object, Whole] = {}
         for copy in found:
             scope, part = copy.layout.scope, tuple(parts[rank] for rank in copy.ranks if parts)
-            first, allow = firsts.setdefault((scope, part), copy), _strict
+            first = firsts.setdefault((scope, part), copy)
+            allow: Apart = _strict
             if first is copy:
                 first, allow = firsts.setdefault(scope, copy), apart
             if first is not copy:
@@ -87,7 +88,9 @@ def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> T
         if other and (error := relative(allowance.gap(own, other), other.rms)):
             if not before:  # A recipe, whose audit judges each rank's update by its own gradient.
                 return Tolerance(math.inf, FULL_PRECISION.floor)
-            moved = allowance.gap(*(seen_from(first.ranks[0], t).get(name) for t in (before, after)))
+            moved = allowance.gap(
+                *(seen_from(first.ranks[0], t).get(name) for t in (before, after))
+            )
             allowed += allowance.MARGIN * math.sqrt(min(error, 1.0)) * moved
     return Tolerance(allowed / FULL_PRECISION.floor, FULL_PRECISION.floor)
 
@@ -102,7 +105,11 @@ def _gradients(ranks: Ranks) -> list[Table]:
 
 
 def compare_replicas(
-    steps: Steps, precision: Precision, *, unclear: Collection[str] = (), reduced_later: Collection[str] = ()
+    steps: Steps,
+    precision: Precision,
+    *,
+    unclear: Collection[str] = (),
+    reduced_later: Collection[str] = (),
 ) -> list[Comparison]:
     """In the last of `steps`.
 
@@ -132,7 +139,9 @@ def compare_replicas(
 def unequal_gradients(steps: Steps, precision: Precision) -> dict[str, bool]:
     """Where replicas have different gradients, and whether a wrapper guarantees equal ones."""
     found: dict[str, bool] = {}
-    for row, guaranteed in (pair for ranks in steps for pair in _gradient_pairs(1, ranks, precision)):
+    for row, guaranteed in (
+        pair for ranks in steps for pair in _gradient_pairs(1, ranks, precision)
+    ):
         if row.failed:
             found[row.name] = guaranteed or found.get(row.name, False)
     return found

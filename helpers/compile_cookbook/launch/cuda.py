@@ -12,7 +12,8 @@ _SECONDS = 120
 _PROBE = """
 import torch
 assert (torch.ones(1, device="cuda") + 1).item() == 2
-print(min(torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())))
+gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+print(min(gpu.total_memory for gpu in gpus))
 """
 # https://docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
 _LEAST_DRIVER = {"12": 525, "13": 580}

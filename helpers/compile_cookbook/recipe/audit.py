@@ -58,7 +58,7 @@ def audit(plan: Plan, subject: Steps, control: Steps) -> Audit:
 def _alike(plan: Plan, steps: Steps, subject: Steps) -> list[list[int]]:
     """The tensor-parallel ranks, grouped by the gradients and weights that they see.
 
-    Each computes the gradient of an unsharded weight for itself, and a GPU may round it its own way.
+    Each computes the gradient of an unsharded weight for itself, and may round it its own way.
     """
     tables = [[step.gradients for step in ranks] for ranks in steps]
     tables += [[step.weights for step in ranks] for ranks in subject[:-1]]
@@ -85,7 +85,9 @@ def _with_control(expected: Expected, control: list[Step], random: bool) -> Expe
 
 
 def _audit_gradients(plan: Plan, device: torch.device, subject: Steps, control: Steps) -> Audit:
-    reference = OneProcess(plan, torch.device("cpu") if plan.reference_on_host else device, exact=True)
+    reference = OneProcess(
+        plan, torch.device("cpu") if plan.reference_on_host else device, exact=True
+    )
     calibration = OneProcess(plan, device, exact=False)
     if plan.loop.param_dtype:
         calibration.cast_parameters(plan.loop.param_dtype)
@@ -136,7 +138,8 @@ def _audit_updates(
         for model in models if number > 1 else []:
             model.load(subject[number - 2], rank)
         exact, rounded = (
-            m.update(o, ranks, idle[number - 1], rank) for m, o in zip(models, optimizers, strict=True)
+            m.update(o, ranks, idle[number - 1], rank)
+            for m, o in zip(models, optimizers, strict=True)
         )
         wanted, others = (
             [step] * len(ranks) for step in (replace(exact, before=rounded.before), rounded)

@@ -112,7 +112,11 @@ class Cookbook:
         settings = self.settings.updated(overrides)
         if not recommended and "backend" not in overrides:
             settings = settings.updated({"backend": settings.variant_backend})
-        if settings.device == "auto" and settings.dist_backend != "nccl" and self.placed.device == "cpu":
+        if (
+            settings.device == "auto"
+            and settings.dist_backend != "nccl"
+            and self.placed.device == "cpu"
+        ):
             settings = replace(settings, device="cpu")  # Even if this check's ranks have GPUs.
         loop = Loop(accumulate, clip_norm, param_dtype, restart_after, restart_world_size)
         workload = workloads.resolve(settings.model)

@@ -36,7 +36,9 @@ class Job:
         self.dist_backend = settings.dist_backend
         self.backend = settings.backend
         self.mode = settings.mode if settings.backend == "inductor" else None
-        self.cuda_graphs = self.mode in ("reduce-overhead", "max-autotune") and device.type == "cuda"
+        self.cuda_graphs = (
+            self.mode in ("reduce-overhead", "max-autotune") and device.type == "cuda"
+        )
         self.optimize_ddp = settings.optimize_ddp
         self.precision = settings.precision
         self.steps = len(stage.steps)

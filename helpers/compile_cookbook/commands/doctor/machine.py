@@ -54,8 +54,8 @@ def gpus(machine: Machine) -> list[Finding]:
         starts = Finding("CUDA", "problem", f"CUDA does not start: {why}", cuda.fix())
     else:
         hidden = f"CUDA_VISIBLE_DEVICES is {visible!r}. Unset it, or name GPUs that exist."
-        fix = None if visible is None else hidden
-        starts = Finding("CUDA", "warning", "no GPU is visible, so ranks run on the CPU", fix)
+        advice = None if visible is None else hidden
+        starts = Finding("CUDA", "warning", "no GPU is visible, so ranks run on the CPU", advice)
     if built and machine.has_nccl:
         release = ".".join(map(str, torch.cuda.nccl.version()))
         unused = "" if machine.gpus else ", but with no GPU the ranks use gloo"
@@ -68,7 +68,6 @@ def gpus(machine: Machine) -> list[Finding]:
 
 def compiler(machine: Machine) -> Finding:
     """Inductor's wrappers include Python.h, and so do Triton's launchers."""
-
 
     topic, name = "C++ compiler", cpp_compiler_name()
     if not machine.cpp_compiler:

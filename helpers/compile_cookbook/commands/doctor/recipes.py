@@ -87,7 +87,9 @@ def run_doctor(given: Mapping[str, object], out: Path, console: Console) -> Stat
     parameters = {name: getattr(placed, name) for name in (*asked, "device", "dist_backend")}
 
     root, rows = make_new_directory(out / "doctor"), summary.Rows()
-    write_atomic(root / "machine.json", serialize.dumps({"findings": list(map(asdict, findings))}).encode())
+    write_atomic(
+        root / "machine.json", serialize.dumps({"findings": list(map(asdict, findings))}).encode()
+    )
     for recipe in chosen:
         console.print(f"\n== {recipe.name}: {recipe.title}", style="bold")
         finished = _run(recipe, parameters, root)
