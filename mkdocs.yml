@@ -1,11 +1,13 @@
 site_name: Compile Cookbook
 site_description: Where torch.compile goes in distributed PyTorch training, proved by running it
 dev_addr: 127.0.0.1:8000
-watch: [notebooks, results]
+watch: [examples, notebooks, results]
+exclude_docs: __pycache__/
 
 nav:
   - Home: index.md
   - getting-started.md
+  - gpu.md
   - Check your script: notebooks/integrations/your_script.ipynb
   - troubleshooting.md
   - DDP:
@@ -14,6 +16,7 @@ nav:
       - Speed of each order: notebooks/ddp/overlap.ipynb
       - A real training loop: notebooks/ddp/training_loop.ipynb
       - A real model: notebooks/ddp/real_models.ipynb
+      - CUDA graphs: notebooks/gpu/cuda_graphs.ipynb
   - FSDP:
       - FSDP2: notebooks/fsdp/fsdp2.ipynb
       - FSDP1: notebooks/fsdp/fsdp1.ipynb
@@ -60,10 +63,12 @@ theme:
       toggle: { icon: material/weather-sunny, name: Switch to the light theme }
 
 extra_css: [assets/site.css]
+extra_javascript: [assets/search.js]
 hooks: [tools/site_hooks.py]
 
 plugins:
-  - search
+  - search:
+      separator: '[\W_]+' # So that orig_mod finds module._orig_mod.weight.
   - mkdocs-jupyter:
       include: ["*.ipynb"]
       include_source: true
@@ -76,6 +81,8 @@ plugins:
 
 markdown_extensions:
   - admonition
+  - attr_list
+  - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }

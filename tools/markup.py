@@ -18,6 +18,12 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
 
 
+def badge(verdict: str, before: str = "", after: str = "") -> str:
+    """In the colour that a report gives that verdict."""
+    words = text(before + verdict.replace("_", " ") + after)
+    return f'<span class="badge {verdict.replace(" ", "_")}">{words}</span>'
+
+
 def link(title: str, recipe: str) -> str:
     path = recipes.find(recipe).path
     return f"[{title}](notebooks/{path.parent.name}/{path.name})"

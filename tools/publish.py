@@ -7,17 +7,16 @@ from pathlib import Path
 import published
 import tables
 from compile_cookbook import UsageError
-from compile_cookbook.core.files import write_atomic
 
 if __name__ == "__main__":
-    names = r"recipes|xla|accuracy|gpu|torch-\d[\w.]*"
+    names = r"recipes|xla|accuracy|gpu|doctor|torch-\d[\w.]*"
     if len(sys.argv) != 3 or not re.fullmatch(names, sys.argv[1]):
-        print("usage: scripts/publish recipes|xla|accuracy|gpu|torch-VERSION DIR", file=sys.stderr)
+        usage = "usage: scripts/publish recipes|xla|accuracy|gpu|doctor|torch-VERSION DIR"
+        print(usage, file=sys.stderr)
         sys.exit(2)
     try:
         print(f"Stored {published.store(sys.argv[1], Path(sys.argv[2]))}")
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    readme = Path(__file__).parents[1] / "README.md"
-    write_atomic(readme, tables.fill(readme.read_text(encoding="utf-8")).encode())
+    tables.update_readme()

@@ -1,6 +1,7 @@
 """The sweeps in results/sweeps/: one file each, with the part of every result that tables need."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ def _digest(result: Result) -> dict[str, Any]:
         "pieces": max((len(split) for facts in first for split in facts.splits), default=0),
         "breaks": max((len(facts.breaks) for facts in first), default=0),
         "compiled_share": next((round(facts.compiled_share, 2) for facts in first), 0.0),
+        "held_share": round(result.held_share, 2),
         "checkpoint": next((facts.checkpoint for facts in first), ""),
         "checkpoint_loads": next((facts.checkpoint_loads for facts in first), None),
     }
@@ -38,20 +40,34 @@ def _untraced(timing: Timing) -> object:
     return adapter(Timing).dump_python(timing)
 
 
-def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
+def _write(
+    path: Path, results: list[dict[str, Any]], problems: dict[str, str], timings: list[Timing]
+) -> Path:
     """A result to a line, so that a diff shows which ones changed."""
+    lines = ",\n".join(json.dumps(result) for result in results)
+    untraced = json.dumps(list(map(_untraced, timings)))
+    head = f'"schema": 1, "problems": {json.dumps(problems)}, "timings": {untraced}'
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomic(path, f'{{{head}, "results": [\n{lines}\n]}}\n'.encode())
+    return path
+
+
+def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
     cells = Folder(folder).listing()
     results = [_digest(result) for cell in cells for result in cell.results(folder)]
     if not results:
         raise UsageError(f"{folder} holds no result, so there is nothing to publish.")
     problems = {cell.label: cell.problem for cell in cells if cell.problem}
-    lines = ",\n".join(json.dumps(result) for result in results)
-    timings = [_untraced(timing) for cell in cells for timing in cell.timings(folder)]
-    head = f'"schema": 1, "problems": {json.dumps(problems)}, "timings": {json.dumps(timings)}'
-    text = f'{{{head}, "results": [\n{lines}\n]}}\n'
-    directory.mkdir(parents=True, exist_ok=True)
-    write_atomic(path := directory / f"{name}.json", text.encode())
-    return path
+    timings = [timing for cell in cells for timing in cell.timings(folder)]
+    return _write(directory / f"{name}.json", results, problems, timings)
+
+
+def store_page(name: str, recipe: str, results: list[Result], directory: Path = SWEEPS) -> None:
+    """Replace one page's results in a published sweep, and keep the others."""
+    sweep = load(name, directory=directory)
+    kept = [result for result in sweep.results if result["recipe"] != recipe]
+    merged = sorted(kept + list(map(_digest, results)), key=lambda result: result["recipe"])
+    _write(directory / f"{name}.json", merged, sweep.problems, sweep.timings)
 
 
 @dataclass(frozen=True)
@@ -68,6 +84,7 @@ class Sweep:
 def _upgraded(digest: dict[str, Any]) -> dict[str, Any]:
     """A sweep that the first release published has sentences and no kinds."""
     return {
+        **{"breaks": 0, "compiled_share": 1.0, "held_share": 0.0},  # These then show no cost.
         "note_kinds": migrations.note_kinds(digest["notes"]),
         "checkpoint_loads": migrations.checkpoint_loads(digest["checkpoint"]),
         **digest,
@@ -87,3 +104,16 @@ def load(*names: str, directory: Path = SWEEPS) -> Sweep:
             for timing in file.get("timings", [])
         ],
     )
+
+
+def on_gpus(directory: Path = SWEEPS) -> Sweep:
+    sweep = load("gpu", "doctor", directory=directory)
+    ran = [r for r in sweep.results if r["device"] == "cuda" and r["verdict"] != "unsupported"]
+    return Sweep(ran, sweep.problems)
+
+
+def releases(directory: Path = SWEEPS) -> dict[str, Sweep]:
+    """The version matrix, by torch release, oldest first."""
+    found = [path.stem.removeprefix("torch-") for path in directory.glob("torch-*.json")]
+    found.sort(key=lambda release: [int(number) for number in re.findall(r"\d+", release)])
+    return {release: load(f"torch-{release}", directory=directory) for release in found}

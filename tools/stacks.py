@@ -7,154 +7,75 @@ from dataclasses import dataclass
 class Stack:
     title: str
     recipe: str
-    order: str  # As a line of code.
-    check: str  # The recommended check that runs that order.
-    others: dict[str, str]  # Check to label.
+    check: str  # The recommended check. Its code is the snippet of examples/RECIPE.py.
+    others: list[str]  # The checks of the other orders. labels.py has their words.
 
-
-_BLOCKS = "block.compile(); fully_shard(block)"
 
 STACKS = [
     Stack(
         "DDP",
         "ddp",
-        "DDP(torch.compile(model))",
-        "compile_then_wrap",
-        {
-            "wrap_then_compile": "wrap, compile",
-            "sequential_wrap_then_compile": "the same for nn.Sequential",
-            "per_block": "per block",
-            "compiled_twice": "twice",
-        },
+        "compile_in_place",
+        ["compile_then_wrap", "wrap_then_compile", "sequential_wrap_then_compile", "per_block"],
     ),
     Stack(
         "FSDP2",
         "fsdp2",
-        _BLOCKS,
         "blocks_then_shard",
-        {"shard_then_compile": "shard, compile", "compile_then_shard": "compile all, shard"},
+        ["shard_then_compile", "compile_then_shard", "shard_checkpoint_compile"],
     ),
     Stack(
         "FSDP1",
         "fsdp1",
-        "block.compile(); FSDP(model, use_orig_params=True)",
         "blocks_then_wrap",
-        {
-            "wrap_then_compile": "wrap, compile",
-            "compile_then_wrap": "compile all, wrap",
-            "without_use_orig_params": "default use_orig_params",
-        },
+        ["wrap_then_compile", "compile_then_wrap", "without_use_orig_params"],
     ),
     Stack(
         "Tensor parallel",
         "tensor_parallel",
-        "torch.compile(parallelize_module(model, mesh, plan))",
         "parallelize_then_compile",
-        {"compile_then_parallelize": "compile first", "per_block": "per block"},
+        [
+            "compile_then_parallelize",
+            "parallelize_then_torch_compile",
+            "parallelized_the_wrapper",
+            "per_block",
+        ],
     ),
     Stack(
         "DDP + TP",
         "ddp_tp",
-        "parallelize_module(...); block.compile(); fully_shard(block, mesh=dp_by_1)",
         "replicate_tp",
-        {
-            "compile_last": "compile last",
-            "compile_first": "compile first",
-            "classic_wrap_then_compile": "classic DDP, compile",
-            "classic_compile_then_wrap": "compile, classic DDP",
-        },
+        ["compile_last", "compile_first", "classic_wrap_then_compile", "classic_compile_then_wrap"],
     ),
     Stack(
         "FSDP2 + TP",
         "fsdp_tp",
-        f"parallelize_module(...); {_BLOCKS}",
         "tp_checkpoint_compile_shard",
-        {"compile_last": "compile last", "compile_first": "compile first"},
+        ["compile_then_checkpoint", "compile_last", "checkpoint_before_tp"],
     ),
+    Stack("torchrun", "torchrun", "one_node", ["compiled_twice"]),
+    Stack("Lightning", "lightning", "in_configure_model", ["whole_module", "inner_module"]),
     Stack(
-        "torchrun", "torchrun", "DDP(torch.compile(model))", "one_node", {"compiled_twice": "twice"}
-    ),
-    Stack(
-        "Lightning",
-        "lightning",
-        "def configure_model(self): self.net.compile()",
-        "in_configure_model",
-        {
-            "whole_module": "LightningModule",
-            "inner_module": "inner module",
-            "compiled_twice": "twice",
-        },
-    ),
-    Stack(
-        "Fabric",
-        "fabric",
-        "fabric.setup(torch.compile(model))",
-        "compile_then_setup",
-        {
-            "sequential": "the same for nn.Sequential",
-            "in_place": "in place",
-            "setup_then_compile": "setup, compile",
-            "compiled_twice": "twice",
-        },
+        "Fabric", "fabric", "in_place", ["compile_then_setup", "sequential", "setup_then_compile"]
     ),
     Stack(
         "Accelerate",
         "accelerate",
-        "Accelerator(dynamo_plugin=plugin).prepare(model)",
-        "dynamo_plugin",
-        {
-            "compile_then_prepare": "compile, prepare",
-            "prepare_then_compile": "prepare, compile",
-            "regional": "regional",
-            "compiled_twice": "twice",
-        },
+        "compile_in_place",
+        ["dynamo_plugin", "regional", "compile_then_prepare", "prepare_then_compile"],
     ),
     Stack(
-        "Trainer",
-        "hf_trainer",
-        "TrainingArguments(torch_compile=True)",
-        "torch_compile_argument",
-        {"compiled_by_hand": "a compiled model", "compiled_twice": "in place as well"},
+        "Trainer", "hf_trainer", "torch_compile_argument", ["compile_in_place", "compiled_by_hand"]
     ),
     Stack(
-        "Ray Train",
-        "ray_train",
-        "prepare_model(torch.compile(model))",
-        "compile_then_prepare",
-        {"prepare_then_compile": "prepare, compile", "compiled_twice": "twice"},
+        "Ray Train", "ray_train", "compile_then_prepare", ["prepare_then_compile", "compiled_twice"]
     ),
     Stack(
         "DeepSpeed",
         "deepspeed",
-        "engine.compile()",
         "zero2",
-        {
-            "compile_first_zero2": "compile first, ZeRO 2",
-            "compile_first_zero3": "compile first, ZeRO 3",
-            "compile_engine_zero2": "torch.compile(engine)",
-            "compiled_twice": "twice",
-        },
+        ["compile_first_zero2", "compile_first_zero3", "compile_engine_zero2"],
     ),
-    Stack(
-        "Megatron",
-        "megatron",
-        "ColumnParallelLinear(disable_grad_reduce=True); block.compile()",
-        "per_block",
-        {
-            "default_layers": "default layers",
-            "whole_model": "whole model",
-            "compiled_twice": "twice",
-        },
-    ),
-    Stack(
-        "XLA",
-        "xla",
-        "torch_xla.compile(step, full_graph=True)",
-        "torch_xla_compile",
-        {
-            "openxla": "openxla backend",
-            "openxla_per_block": "openxla per block",
-            "compiled_twice": "both",
-        },
-    ),
+    Stack("Megatron", "megatron", "per_block", ["default_layers", "whole_model"]),
+    Stack("XLA", "xla", "torch_xla_compile", ["openxla", "openxla_per_block"]),
 ]

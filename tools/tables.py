@@ -2,16 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import front_table
 import reproductions
 import speed_tables
+from compile_cookbook.core.files import write_atomic
 from compile_cookbook.core.results import Note
-from markup import NO_GPU, link, table, text
-from published import SWEEPS, Sweep, load
-from stacks import STACKS
+from labels import label
+from markup import NO_GPU, badge, link, table, text
+from provenance import gpu_statement, ran_on
+from published import SWEEPS, Sweep, load, on_gpus
 from version_table import versions
 
 Found = dict[str, Any] | None
@@ -28,51 +31,24 @@ _CONFIGURATIONS = [
 def _verdict(result: Found) -> str:
     if result is None:
         return "not run"
-    verdict = result["verdict"].replace("_", " ")
-    if verdict != "pass":
-        return f"**{verdict}**"
-    return "pass, **wrong keys**" if result["checkpoint_loads"] is False else "pass"
+    return badge(result["verdict"])
 
 
-def _ran_on(sweep: Sweep) -> str:
-    def distinct(values: Iterable[str]) -> str:
-        return " and ".join(map(text, dict.fromkeys(values)))
-
-    hardware = distinct(result["hardware"] for result in sweep.results)
-    torch = distinct(result["versions"]["torch"].partition("+")[0] for result in sweep.results)
-    return f"{hardware}, torch {torch}"
-
-
-def _on_gpus(directory: Path) -> Sweep:
-    sweep = load("gpu", directory=directory)
-    return Sweep([r for r in sweep.results if r["device"] == "cuda"], sweep.problems)
-
-
-def orders(directory: Path) -> str:
-    cpu, gpu = load("recipes", "xla", directory=directory), _on_gpus(directory)
-
-    def verdicts(recipe: str, name: str) -> str:
-        found, on_gpu = (sweep.find(recipe=recipe, name=name) for sweep in (cpu, gpu))
-        return _verdict(found) + (f" (GPU: {_verdict(on_gpu)})" if gpu.results else "")
-
+def doctor(directory: Path) -> str:
+    sweep = load("doctor", directory=directory)
     rows = [
-        (
-            link(stack.title, stack.recipe),
-            f"`{stack.order}`<br>verdict: {verdicts(stack.recipe, stack.check)}",
-            "<br>".join(
-                f"{label}: {verdicts(stack.recipe, name)}" for name, label in stack.others.items()
-            ),
-        )
-        for stack in STACKS
+        [
+            f"{link(r['recipe'], r['recipe'])}: {label(r['recipe'], r['name'])}",
+            f"{r['world_size']} × {r['device']} over {r['dist_backend']}, {r['backend']}",
+            badge(r["verdict"]),
+        ]
+        for r in sweep.results
     ]
-    where = f"The GPU verdicts come from {_ran_on(gpu)}." if gpu.results else NO_GPU
-    return (
-        f"{table(('Stack, and its proof', 'The order to use', 'The other orders'), rows)}\n\n"
-        f'"Wrong keys" means that it trains correctly, and its checkpoint does not load into the '
-        f"plain model. Only the integration rows test that.\n"
-        f"The CPU verdicts come from {_ran_on(load('recipes', directory=directory))}"
-        f"; XLA's from an older torch.\n{where}"
-    )
+    return f"On {ran_on(sweep)}:\n\n{table(['Recipe', 'Ranks', 'Verdict'], rows)}"
+
+
+def gpu_runs(directory: Path) -> str:
+    return gpu_statement(on_gpus(directory))
 
 
 def _only_with_the_split(result: dict[str, Any], sweep: Sweep) -> bool:
@@ -123,7 +99,7 @@ def _accuracy(sweep: Sweep) -> str:
         if r and Note.WIDER_ALLOWANCE in r["note_kinds"]
     ]
     parts = [
-        f"On {_ran_on(sweep)}.",
+        f"On {ran_on(sweep)}.",
         table(["Backend, `optimize_ddp`", *columns], counts),
         table(["Model", *names], by_model),
         "\n".join(causes),
@@ -135,7 +111,7 @@ def _accuracy(sweep: Sweep) -> str:
 
 
 def accuracy(directory: Path) -> str:
-    gpu = _on_gpus(directory)
+    gpu = on_gpus(directory)
     gpu = Sweep([r for r in gpu.results if r["recipe"] == "real_models"], gpu.problems)
     return (
         f"## On CPUs\n\n{_accuracy(load('accuracy', directory=directory))}\n\n"
@@ -144,7 +120,10 @@ def accuracy(directory: Path) -> str:
 
 
 _TABLES: dict[str, Callable[[Path], str]] = {
-    "orders": orders,
+    "orders": front_table.orders,
+    "orders_in_brief": front_table.in_brief,
+    "doctor": doctor,
+    "gpu_runs": gpu_runs,
     "accuracy": accuracy,
     "versions": versions,
     "targets": speed_tables.targets,
@@ -167,3 +146,8 @@ def fill(markdown: str, directory: Path = SWEEPS) -> str:
         markdown,
         flags=re.DOTALL,
     )
+
+
+def update_readme() -> None:
+    readme = Path(__file__).parents[1] / "README.md"
+    write_atomic(readme, fill(readme.read_text(encoding="utf-8")).encode())

@@ -3,44 +3,47 @@
 import re
 from pathlib import Path
 
-from markup import link, table, text
-from published import load
+from labels import label
+from markup import badge, link, table, text
+from published import releases
+from stacks import STACKS
+
+_TITLES = {stack.recipe: stack.title for stack in STACKS}
+
+
+def _without_lists(reason: str) -> str:
+    """Some errors end in the type of every tensor that a graph saved."""
+    return re.sub(r"(, got types)?:? \[<class .*", ".", reason, flags=re.DOTALL)
 
 
 def versions(directory: Path) -> str:
-    found = [path.stem.removeprefix("torch-") for path in directory.glob("torch-*.json")]
-    releases = sorted(found, key=lambda text: [int(n) for n in re.findall(r"\d+", text)])
-    sweeps = [load(f"torch-{release}", directory=directory) for release in releases]
+    sweeps = releases(directory)
     changed, same, causes = [], [], []
-    for recipe, name in dict.fromkeys(
-        (r["recipe"], r["name"]) for s in sweeps[::-1] for r in s.results
-    ):
-        row = [sweep.find(recipe=recipe, name=name) for sweep in sweeps]
-        verdicts = [result["verdict"].replace("_", " ") if result else "not run" for result in row]
-        recommended = any(result and result["recommended"] for result in row)
-        label = f"{link(recipe, recipe)}: {text(name)}{' (the recipe)' * recommended}"
+    newest_first = (r for sweep in reversed(sweeps.values()) for r in sweep.results)
+    for recipe, name in dict.fromkeys((r["recipe"], r["name"]) for r in newest_first):
+        row = {release: sweep.find(recipe=recipe, name=name) for release, sweep in sweeps.items()}
+        verdicts = [result["verdict"] if result else "not run" for result in row.values()]
+        advised = " (recommended)" * any(r and r["recommended"] for r in row.values())
+        words = f"{link(_TITLES.get(recipe, recipe), recipe)}: {label(recipe, name)}"
         if len(set(verdicts)) == 1:
-            same.append([label, verdicts[0]])
+            same.append([words + advised, badge(verdicts[0])])
             continue
         pairs = zip([verdicts[0], *verdicts], verdicts, strict=False)
-        changed.append(
-            [label, *(now if now == was else f"<mark>{now}</mark>" for was, now in pairs)]
-        )
+        cells = (badge(now) if now == was else f"<mark>{badge(now)}</mark>" for was, now in pairs)
+        changed.append([words + advised, *cells])
         told: dict[str, list[str]] = {}
-        for release, result in zip(releases, row, strict=True):
+        for release, result in row.items():
             if result and result["verdict"] != "pass":
-                told.setdefault(result["reason"], []).append(release)
-        causes += [
-            f"- {recipe}, {text(name)}, on {', '.join(on)}: {text(why)}" for why, on in told.items()
-        ]
-    for release, sweep in zip(releases, sweeps, strict=True):
+                told.setdefault(_without_lists(result["reason"]), []).append(release)
+        causes += [f"- {words}, on {', '.join(on)}. {text(why)}" for why, on in told.items()]
+    for release, sweep in sweeps.items():
         causes += [f"- {text(k)}, on {release}: {text(v)}" for k, v in sweep.problems.items()]
     return "\n\n".join(
         [
             "## What changed",
-            table(["Check", *releases], changed),
+            table(["Check", *sweeps], changed),
             "\n".join(causes),
             "## The same on every release",
-            table(["Check", ", ".join(releases)], same),
+            table(["Check", ", ".join(sweeps)], same),
         ]
     )

@@ -45,7 +45,7 @@ BY_MESSAGE = {
     ),
     r"^Unsupported.*(set_runtime_stats_and_log|_pre_forward.*distributed\.py)": Fault(
         "unsupported-method-call-set_runtime_stats_and_log",
-        "Compile inside the wrapper: DDP(torch.compile(model, fullgraph=True)).",
+        "Compile inside the wrapper: model.compile(fullgraph=True), and then DDP(model).",
     ),
     r"^Unsupported.*disable.*fsdp": Fault(
         "call-to-torch_dynamodisable",
@@ -126,7 +126,14 @@ COMPILED_ELSEWHERE = Fault(
 )
 NO_FRAME = Fault(
     "torchcompile-does-nothing",
-    "Compile before wrapping, as in DDP(torch.compile(model)), and call the result in training.",
+    "Compile before wrapping, and call the wrapper in training. Use model.compile(), or for a bare "
+    "nn.Sequential before torch 2.14, DDP(torch.compile(model)).",
+)
+SIDE_EFFECT = Fault(
+    "mutating-a-variable-from-outside-the-scope-of-this-hop",
+    "A checkpointed block changes something outside itself, as transformers' layers do. Set "
+    "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True, or compile each "
+    "block before it is checkpointed.",
 )
 NEVER_COMPILED = Fault(
     "torchcompile-does-nothing",
@@ -165,6 +172,8 @@ def _not_compiled(subject: Recording, rank: int) -> Fault:
     breaks = subject.ranks[rank].breaks
     if any("use_orig_params" in found.reason for found in breaks):
         return BY_MESSAGE["FSDP with use_orig_params"]
+    if any("Mutating a variable" in found.reason for found in breaks):
+        return SIDE_EFFECT
     if any(step.conditions.backends for step in subject.steps[-1]):
         return COMPILED_ELSEWHERE
     return NO_FRAME if breaks else NEVER_COMPILED

@@ -1,0 +1,24 @@
+"""Saying what a table's results ran on, and what has not been run."""
+
+from collections.abc import Iterable
+
+from markup import NO_GPU, text
+from published import Sweep
+
+
+def _distinct(values: Iterable[str]) -> str:
+    return " and ".join(map(text, dict.fromkeys(values)))
+
+
+def ran_on(sweep: Sweep) -> str:
+    hardware = _distinct(result["hardware"] for result in sweep.results)
+    torch = _distinct(result["versions"]["torch"].partition("+")[0] for result in sweep.results)
+    return f"{hardware}, torch {torch}"
+
+
+def gpu_statement(gpu: Sweep) -> str:
+    if not gpu.results:
+        return NO_GPU
+    several = any(not result["hardware"].startswith("1 ×") for result in gpu.results)
+    missing = "" if several else " **Multi-GPU has not been run.**"
+    return f"The GPU verdicts come from {ran_on(gpu)}.{missing}"
