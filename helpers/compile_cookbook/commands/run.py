@@ -94,5 +94,7 @@ def run_recipe(
     if problem:
         follower.say(problem, "red")
     outcome = {Status.PASSED: "passed", Status.NOT_JUDGED: "could not be judged"}
+    if not any(result.recommended for result in results):
+        outcome[Status.PASSED] = "ran only a variant or trap, which does not set the exit status"
     follower.say(f"== {recipe.name} {outcome.get(status, 'failed')}. Results are in {directory}")
     return status

@@ -67,10 +67,10 @@ def against_control(steps: Sequence[Sequence[Step]]) -> Precision:
 def between_ranks(steps: Sequence[Sequence[Step]]) -> Precision:
     """For a gradient that two tensor-parallel ranks of a script each compute for themselves.
 
-    Only on a GPU can they round it differently: by atomic adds, or kernels tuned in each process.
+    A GPU can round it differently on each: by atomic adds, or by kernels tuned in each process.
     """
     seen = (step.conditions for ranks in steps for step in ranks)
-    return Precision(any(one.device != "cpu" and (one.low_precision or one.tf32) for one in seen))
+    return Precision(any(one.low_precision or one.tf32 for one in seen))
 
 
 def sizes_of(tensors: View) -> Sizes:

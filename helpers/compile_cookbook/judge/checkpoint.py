@@ -1,5 +1,7 @@
 """Whether a checkpoint gave the plain model the weights that the ranks had trained."""
 
+from collections.abc import Sequence
+
 import torch
 
 from ..core.recording import Checkpoint, Recording
@@ -7,16 +9,23 @@ from ..core.results import CheckpointFault, Remark
 from .assemble import assemble, seen_from
 
 
-def checkpoint_fault(checkpoint: Checkpoint, run: Recording, rank: int) -> Remark | None:
-    if checkpoint.problem:
-        return checkpoint.problem
-    ranks = run.steps[checkpoint.step - 1] if checkpoint.step <= len(run.steps) else []
+def is_sharded(checkpoint: Checkpoint) -> bool:
+    return any(record.layout.shard for record in checkpoint.weights.values())
+
+
+def checkpoint_fault(
+    checkpoints: Sequence[Checkpoint | None], run: Recording, rank: int
+) -> Remark | None:
+    """In `rank`'s checkpoint. A sharded tensor needs the other ranks' shards too."""
+    own = checkpoints[rank]
+    assert own is not None
+    if own.problem:
+        return own.problem
+    ranks = run.steps[own.step - 1] if own.step <= len(run.steps) else []
     trained = seen_from(rank, assemble([step.weights for step in ranks]))
-    for name, loaded in checkpoint.weights.items():
-        weight = trained[name].load() if name in trained else None
-        if loaded.layout.shard and weight is not None:
-            own = ranks[rank].weights.get(name)
-            weight = own.values.load() if own and own.values else None
-        if weight is None or not (loaded.values and torch.equal(loaded.values.load(), weight)):
+    tables = [one.weights if one and one.step == own.step else {} for one in checkpoints]
+    for name, saved in seen_from(rank, assemble(tables)).items():
+        have, want = saved.load(), trained[name].load() if name in trained else None
+        if have is None or want is None or not (saved.covered and torch.equal(have, want)):
             return Remark(CheckpointFault.VALUES, name=name)
     return None

@@ -27,7 +27,9 @@ def _strict(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
 
 
 def _parts(ranks: Ranks) -> list[object]:
-    """For each rank, which part of the model it holds."""
+    """For each rank, which part of the model it holds. CPU ranks all round alike, so get none."""
+    if all(step.conditions.device == "cpu" for step in ranks):
+        return []
     shards = ([(n, one.layout.shard) for n, one in _held(step).items()] for step in ranks)
     return [frozenset(pair for pair in pairs if pair[1]) for pairs in shards]
 
@@ -67,6 +69,11 @@ def _gradient_pairs(
     number: int, ranks: Ranks, precision: Precision
 ) -> Iterator[tuple[Comparison, bool]]:
     def apart(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
+        strict = _strict(name, copy, first, size)
+        if compare_copies(number, "replica", name, copy, first, strict).scale is not None:
+            return strict  # Rounding does not scale a tensor. Clipping by a rank's own norm does.
+        # A vanishing gradient may be terms that cancel, whose noise has the size of all.
+        size = size / FULL_PRECISION.least_size if first.rms < size / 2 else size
         return Tolerance(size, precision.of(name).floor)
 
     return _pairs(number, _gradients(ranks), _parts(ranks), apart)
@@ -78,7 +85,7 @@ def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> T
     Adam follows a gradient's sign. A relative error of e flips about e of the signs, which changes
     the update by about the square root of e.
     """
-    allowed = FULL_PRECISION.floor * size
+    allowed, judgeable = FULL_PRECISION.floor * size, True
     for ranks in steps:
         gradients, before, after = (
             assemble([{name: table[name]} if name in table else {} for table in tables])
@@ -88,11 +95,11 @@ def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> T
         if other and (error := relative(allowance.gap(own, other), other.rms)):
             if not before:  # A recipe, whose audit judges each rank's update by its own gradient.
                 return Tolerance(math.inf, FULL_PRECISION.floor)
-            moved = allowance.gap(
-                *(seen_from(first.ranks[0], t).get(name) for t in (before, after))
-            )
-            allowed += allowance.MARGIN * math.sqrt(min(error, 1.0)) * moved
-    return Tolerance(allowed / FULL_PRECISION.floor, FULL_PRECISION.floor)
+            ends = (seen_from(first.ranks[0], table).get(name) for table in (before, after))
+            allowed += allowance.MARGIN * math.sqrt(min(error, 1.0)) * allowance.gap(*ends)
+            # Past this, a true zero looks like a small gradient that is never reduced.
+            judgeable &= error <= allowance.LOW_PRECISION.floor
+    return Tolerance(allowed / FULL_PRECISION.floor, FULL_PRECISION.floor, judgeable)
 
 
 def _held(step: Step) -> Table:
@@ -110,17 +117,21 @@ def compare_replicas(
     *,
     unclear: Collection[str] = (),
     reduced_later: Collection[str] = (),
+    followed: Steps = (),
 ) -> list[Comparison]:
     """In the last of `steps`.
 
     `unclear` tensors may be no replicas, and `reduced_later` gradients are still local.
+    `followed` is the run whose gradients the optimizers were given, if it is another one.
     """
     number, ranks = len(steps), steps[-1]
     gradients = [row for row, _ in _gradient_pairs(number, ranks, precision)]
     rows = [row for row in gradients if row.name not in reduced_later]
 
     def apart(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
-        return _drift([] if name in reduced_later else steps, name, copy, first, size)
+        return _drift(
+            [] if name in reduced_later else followed[:number] or steps, name, copy, first, size
+        )
 
     rows += [row for row, _ in _pairs(number, [s.weights for s in ranks], _parts(ranks), apart)]
     # What one rank updates and another only holds is sent over after the step, if at all.

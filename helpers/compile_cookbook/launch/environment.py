@@ -9,7 +9,7 @@ from collections.abc import Mapping
 # each believe them over torchrun's, and torchrun takes its own options from PET_*.
 _OUTER_JOB = re.compile(
     r"SLURM_(?!TMPDIR|SUBMIT_DIR|CPUS_|MEM_)\w+"
-    r"|(OMPI_COMM_WORLD|MV2_COMM_WORLD|PMIX?|PALS|JSM_NAMESPACE|TORCHELASTIC|PET)_\w+"
+    r"|(OMPI_COMM_WORLD|MV2_COMM_WORLD|PMIX?|PALS|JSM_NAMESPACE|TORCHELASTIC|PET)_(?!MCA_)\w+"
     r"|MPI_LOCAL\w+|LSB_(JOBID|DJOB_RANKFILE)"
     r"|((LOCAL|NODE|GROUP|ROLE|CROSS)_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS)_SIZE|ROLE_NAME"
     r"|MASTER_(ADDR|PORT)"

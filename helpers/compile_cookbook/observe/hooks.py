@@ -102,8 +102,11 @@ class OptimizerHooks:
             self._depth += 1
             with _observing():
                 self._recorder.begin_step([p for p in engine.parameters() if p.requires_grad])
+            self._raise_lr(zero.optimizer)
             self._take_gradients(None)
             found = step(*args, **kwargs)
+            if getattr(zero, "overflow", False):  # fp16 overflowed, so ZeRO skipped this step.
+                self._recorder.open, self._recorder.graphs.updating = None, False
             self._after_step(zero, args, kwargs)
             return found
 
@@ -119,15 +122,18 @@ class OptimizerHooks:
             return None
         with _observing():
             self._recorder.begin_step(_parameters(optimizer))
-        for group in _groups(optimizer) if self._spec.raise_lr else []:
-            if group.get("lr") is not None and group["lr"] < _SMALL_LR:
-                group["lr"] = group["lr"] + _SMALL_LR
+        self._raise_lr(optimizer)
         if callable(closure := kwargs.get("closure")):
             return args, {**kwargs, "closure": self._watched(closure)}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._watched(args[1]), *args[2:]), kwargs
         self._take_gradients(None)
         return None
+
+    def _raise_lr(self, optimizer: Optimizer) -> None:
+        for group in _groups(optimizer) if self._spec.raise_lr else []:
+            if group.get("lr") is not None and group["lr"] < _SMALL_LR:
+                group["lr"] = group["lr"] + _SMALL_LR
 
     def _watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def watched() -> Any:

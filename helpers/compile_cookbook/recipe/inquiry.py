@@ -9,7 +9,7 @@ from ..core.errors import Unsupported, UsageError
 from ..core.recording import Recording
 from ..core.results import LAUNCHER_RANK, Obstacle, Remark
 from ..core.store import Store
-from ..judge.checkpoint import checkpoint_fault
+from ..judge.checkpoint import checkpoint_fault, is_sharded
 from ..judge.decide import Evidence, decide, first_finding
 from ..judge.runs import replaced_numpy
 from ..launch.client import Launcher
@@ -145,8 +145,10 @@ def evidence_from(
 
 def _judge_checkpoints(plan: Plan, subject: Recording) -> None:
     store, steps = Store(plan.scratch, SUBJECT.name), range(1, plan.settings.steps + 1)
+    checkpoints = [store.get("checkpoint", rank, steps) for rank in range(len(subject.ranks))]
     for rank, facts in enumerate(subject.ranks):
-        if checkpoint := store.get("checkpoint", rank, steps):
-            fault = checkpoint_fault(checkpoint, subject, rank)
-            facts.checkpoint = wording.sentence(fault) if fault else wording.CHECKPOINT_LOADS
+        if checkpoint := checkpoints[rank]:
+            fault = checkpoint_fault(checkpoints, subject, rank)
+            good = wording.SHARDS_FIT if is_sharded(checkpoint) else wording.CHECKPOINT_LOADS
+            facts.checkpoint = wording.sentence(fault) if fault else good
             facts.checkpoint_loads = fault is None

@@ -16,6 +16,7 @@ from ..core.results import (
 from ..judge.decide import Decision, Evidence
 
 CHECKPOINT_LOADS = "loads into the plain model, with the trained weights"
+SHARDS_FIT = "has the plain model's keys, and its shards make up the trained weights"
 
 
 def listed(numbers: Iterable[int]) -> str:

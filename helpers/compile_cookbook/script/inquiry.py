@@ -1,6 +1,7 @@
 """Which runs a script needs, and the evidence that they give. A script that agrees needs two."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ..core.recording import Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
@@ -68,7 +69,9 @@ def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
     else:
         precision = between_ranks(have)
         exceptions = find_exceptions(runs, want, precision)
-        replicas, control_replicas = (_replicas(run, exceptions, precision) for run in (have, want))
+        replicas, control_replicas = (
+            _replicas(run, want, exceptions, precision) for run in (have, want)
+        )
         obstacle = exceptions.obstacle or obstacle
     wrong_anyway = bool(first_finding(replicas) and first_finding(control_replicas))
     parity = _parity(runs, have, want, wrong_anyway)
@@ -81,10 +84,13 @@ def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
     return Findings(evidence, notes + parity.notes, parity.same_forward)
 
 
-def _replicas(steps: Steps, exceptions: Exceptions, precision: Precision) -> list[Comparison]:
+def _replicas(
+    steps: Steps, control: Steps, exceptions: Exceptions, precision: Precision
+) -> list[Comparison]:
     left_out = {"unclear": exceptions.unclear, "reduced_later": exceptions.reduced_later}
     so_far = (steps[: index + 1] for index in range(len(steps)))
-    return [row for some in so_far for row in compare_replicas(some, precision, **left_out)]
+    compare = partial(compare_replicas, precision=precision, followed=control)
+    return [row for some in so_far for row in compare(some, **left_out)]
 
 
 def _parity(runs: Runs, subject: Steps, control: Steps, wrong_anyway: bool) -> _Parity:
