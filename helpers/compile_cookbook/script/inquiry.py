@@ -87,10 +87,13 @@ def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
 def _replicas(
     steps: Steps, control: Steps, exceptions: Exceptions, precision: Precision
 ) -> list[Comparison]:
-    left_out = {"unclear": exceptions.unclear, "reduced_later": exceptions.reduced_later}
-    so_far = (steps[: index + 1] for index in range(len(steps)))
-    compare = partial(compare_replicas, precision=precision, followed=control)
-    return [row for some in so_far for row in compare(some, **left_out)]
+    compare = partial(
+        compare_replicas,
+        unclear=exceptions.unclear,
+        reduced_later=exceptions.reduced_later,
+        followed=control,
+    )
+    return [row for end in range(len(steps)) for row in compare(steps[: end + 1], precision)]
 
 
 def _parity(runs: Runs, subject: Steps, control: Steps, wrong_anyway: bool) -> _Parity:
