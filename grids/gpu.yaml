@@ -2,11 +2,20 @@
 recipes:
   [ddp, ddp_optimizer, training_loop, fsdp2, fsdp1, checkpoints, tensor_parallel, ddp_tp, fsdp_tp,
    torchrun, lightning, fabric, accelerate, hf_trainer, ray_train, deepspeed, megatron,
-   your_script]
+   your_script, cuda_graphs]
 parameters:
   device: cuda
   dist_backend: nccl
   variant_backend: inductor
+---
+# A 1B-parameter Llama on the sharded pages.
+recipes: [fsdp2, tensor_parallel, fsdp_tp]
+parameters:
+  model: llama
+  device: cuda
+  dist_backend: nccl
+  steps: 2
+time_limit: 7200
 ---
 # The accuracy sweep, with the models at full size.
 recipes: [real_models]

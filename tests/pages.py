@@ -1,5 +1,6 @@
 """Running a page's own cells, as far as its first check, with some of their text changed."""
 
+import ast
 import contextlib
 from pathlib import Path
 
@@ -7,6 +8,13 @@ import nbformat
 
 from compile_cookbook import CheckFailed, Result
 from compile_cookbook.commands.recipes import find
+
+
+def source_of(name, function):
+    cells = nbformat.read(find(name).path, as_version=4).cells
+    (cell,) = (c for c in cells if c.cell_type == "code" and f"def {function}(" in c.source)
+    (found,) = (n for n in ast.parse(cell.source).body if getattr(n, "name", "") == function)
+    return ast.unparse(found)
 
 
 def first_check(name, directory, changes=(), **parameters):

@@ -53,12 +53,12 @@ class Recorded:
         return self.judge(change)
 
 
-def record(launcher, workload, steps=4, **settings):
+def record(launcher, workload, steps=4, function=train, **settings):
     """The DDP loop on two CPU ranks. Its tensors last as long as `launcher`."""
     placed = Settings(
         device="cpu", dist_backend="gloo", backend="aot_eager", steps=steps, **settings
     )
-    check = Check("case", "tests", False, train, placed, workload, Loop())
+    check = Check("case", "tests", False, function, placed, workload, Loop())
     size = sum(parameter.numel() for parameter in workload.model().parameters())
     plan = replace(check.plan(launcher.scratch), model_size=size)
     runs = Runs(check, launcher, 1, lambda status: None)

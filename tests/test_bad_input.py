@@ -36,7 +36,11 @@ TWO_GPUS = replace(LAPTOP, gpus=2)
         ("steps", "0", "1 or more"),
         ("batch_size", "many", "whole number"),
         ("timeout", "nan", "seconds"),
-        ("model", "huge", "small, bert, t5, t5_large, gpt2_large, vit, resnet50, module:function"),
+        (
+            "model",
+            "huge",
+            "small, llama, bert, t5, t5_large, gpt2_large, vit, resnet50, module:function",
+        ),
         ("model", "no_such_module:f", "No module named 'no_such_module'"),
         ("model", "training:absent", "no attribute 'absent'"),
         ("model", "training:Net", "returned a Net"),

@@ -55,6 +55,7 @@ def test_list(tmp_path):
         (["fsdp_tp", "-p", "world_size", "3"], "World sizes that fit: 2, 4, 6, 8"),
         (["ddp_tp", "-p", "world_size", "6", "-p", "tp_size", "3"], "tp_size that fit: 1, 2, 4"),
         (["ddp", "-p", "tp_size", "2"], "Unknown parameter 'tp_size'"),
+        (["ddp", "--only", "per_blok"], "Did you mean per_block?"),
         (["ddp", "-p", "steps"], "requires 2 arguments"),
         (["ddp", "--out", __file__], "is a file"),
     ],
@@ -97,7 +98,7 @@ def test_two_commands_at_once_each_get_their_own_status_and_folder(tmp_path, mar
     ]
     assert [process.wait(timeout=300) for process in running] == [1, 3]
     folders = [out / "ddp", out / "ddp-2"]
-    verdicts = {results(folder)["compile_then_wrap"]["verdict"] for folder in folders}
+    verdicts = {results(folder)["compile_in_place"]["verdict"] for folder in folders}
     assert verdicts == {"mismatch", "inconclusive"}
     assert all((folder / "ddp.ipynb").exists() for folder in folders)
     assert len(list((tmp_path / "kept").glob("*.json"))) == 2
@@ -121,7 +122,7 @@ def test_a_trap_does_not_change_the_status(tmp_path, marked_env):
     ]
     status, output = cookbook(*arguments, cwd=tmp_path, env=marked_env)
     assert (status, "without_use_orig_params: not_compiled" in output) == (0, True), output
-    assert "ERROR" not in output
+    assert "ERROR" not in output and "FSDP with use_orig_params=False" in output
 
 
 @pytest.mark.slow
@@ -162,7 +163,7 @@ def test_installed_outside_the_checkout(source, root, tmp_path, marked_env):
         return output
 
     copy = tmp_path / "copy"
-    for folder in ("helpers", "notebooks"):
+    for folder in ("helpers", "notebooks", "examples"):
         shutil.copytree(root / folder, copy / folder)
     for file in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(root / file, copy)
@@ -182,6 +183,7 @@ def test_installed_outside_the_checkout(source, root, tmp_path, marked_env):
     python = tmp_path / "env/bin/python"
     must(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", requirement)
     assert (packages / "compile_cookbook/notebooks/ddp/ddp.ipynb").exists()
+    assert (packages / "compile_cookbook/examples/ddp.py").exists()
     assert not (packages / "torch").exists()
     shutil.rmtree(copy)
 

@@ -2,13 +2,17 @@
 
 import ast
 import re
+import subprocess
+import sys
 from dataclasses import asdict
 
 import nbformat
 import pytest
 
+from compile_cookbook.commands.cells import check_names, only, read, source
 from compile_cookbook.commands.recipes import all_recipes
 from compile_cookbook.core.settings import Settings
+from snippets import snippet
 
 VERDICT_CELL = "# NBVAL_CHECK_OUTPUT\n"
 
@@ -56,23 +60,30 @@ def test_every_check_is_followed_by_its_verdict_cell(cells):
     assert len(set(names)) == len(names) > 0
 
 
-def test_the_lines_to_copy_are_the_lines_that_ran(cells):
-    def lines(source):
-        source = re.sub(r"(, )?backend=(self\.)?job\.backend, mode=(self\.)?job\.mode", "", source)
-        source = source.replace("(, ", "(")
-        source = source.replace("job.optimize_ddp", "True").replace(", **ddp_options", "")
-        return "".join(f"\n{line.strip()}" for line in source.splitlines() if line.strip()) + "\n"
+def test_the_lines_to_copy_are_lines_of_the_script_that_ran(recipe, cells):
+    (shown,) = re.findall(r"```python\n(.*?)```", cells[0].source, re.DOTALL)
+    assert shown == snippet(recipe.name), "Run scripts/refresh snippets."
+    assert ast.parse(shown).body and "job" not in shown
+    assert f"(../../examples/{recipe.name}.py)" in cells[0].source
+    assert re.search("pip install|scripts/xla run", cells[0].source)
 
-    (snippet,) = re.findall(r"```python\n(.*?)```", cells[0].source, re.DOTALL)
-    first = next(index for index, cell in enumerate(code(cells)) if checks(cell))
-    assert is_recommended(checks(code(cells)[first])[0])
-    assert any(lines(snippet) in lines(cell.source) for cell in code(cells)[: first + 1])
+
+def test_only_leaves_one_check_and_no_undefined_name(recipe):
+    page = read(recipe.path)["cells"]
+    for name in check_names(page):
+        kept = only(page, name)
+        assert check_names(kept) == [name]
+        text = "\n".join(source(cell) for cell in kept if not source(cell).startswith("%%"))
+        command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"]
+        done = subprocess.run(command, input=text, capture_output=True, text=True)
+        assert done.returncode == 0, (name, done.stdout)
 
 
 def test_the_parameters_are_the_standard_ones(recipe):
     own = {"world_size": 2, "tp_size": 1, "ray_address": None}
     own |= {"model": "small"} if recipe.name == "real_models" else {}
     own |= {"batch_size": None} if recipe.name == "overlap" else {}
+    own |= {"mode": "default"} if recipe.name == "cuda_graphs" else {}
     own |= {"link_mbit": 1000, "rounds": 20}
     assert recipe.defaults | own == asdict(Settings())
 

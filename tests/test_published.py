@@ -6,11 +6,14 @@ import shutil
 import pytest
 import torch
 
+import front_table
 import published
 import tables
 from compile_cookbook import Result
 from compile_cookbook.commands.sweep.folder import Finished, Folder
 from compile_cookbook.workloads import MODELS, resolve
+from labels import LABELS
+from markup import badge
 from stacks import STACKS
 
 
@@ -19,13 +22,38 @@ def test_every_recommendation_has_a_passing_result(stack):
     sweep = published.load("recipes", "xla")
     found = sweep.find(recipe=stack.recipe, name=stack.check)
     assert found and (found["recommended"], found["verdict"]) == (True, "pass")
-    assert found["checkpoint_loads"] is not False
-    assert all(sweep.find(recipe=stack.recipe, name=name) for name in stack.others)
+    assert found["checkpoint_loads"] is True
+    for name in stack.others:
+        other = sweep.find(recipe=stack.recipe, name=name)
+        assert other["verdict"] != "pass" or other["checkpoint_loads"] is not None
+        assert name in LABELS[stack.recipe]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "words"),
+    [
+        ("ddp", "compile_then_wrap", "The checkpoint's keys do not fit the plain model."),
+        ("ddp", "wrap_then_compile", "graph break"),
+        ("ddp", "per_block", "Only 91% of the parameters"),
+        ("tensor_parallel", "parallelized_the_wrapper", "Nothing is sharded"),
+        ("tensor_parallel", "compile_then_parallelize", "No cost was seen."),
+    ],
+)
+def test_what_another_order_costs(recipe, name, words):
+    (stack,) = (stack for stack in STACKS if stack.recipe == recipe)
+    found = (published.load("recipes").find(recipe=recipe, name=n) for n in (name, stack.check))
+    assert words in front_table.cost(*found)
+
+
+def test_the_versions_page_has_words_for_every_row():
+    for sweep in published.releases().values():
+        assert [r["name"] for r in sweep.results if r["name"] not in LABELS[r["recipe"]]] == []
+    assert "class 'torch" not in tables.versions(published.SWEEPS)
 
 
 def test_the_readme_has_the_current_table(root):
     readme = (root / "README.md").read_text()
-    assert "<!-- table: orders -->" in readme
+    assert "<!-- table: orders_in_brief -->" in readme
     assert tables.fill(readme) == readme, "Run scripts/publish."
 
 
@@ -45,12 +73,14 @@ def rewrite(directory, source, target, change):
 def test_gpu_verdicts_appear_only_when_a_gpu_gave_them(tmp_path):
     shutil.copy(published.SWEEPS / "recipes.json", tmp_path)
     rewrite(tmp_path, "recipes", "gpu", lambda result: None)
-    assert "Multi-GPU has not been run" in tables.orders(tmp_path)
+    assert "Multi-GPU has not been run" in front_table.orders(tmp_path)
     rewrite(
         tmp_path, "recipes", "gpu", lambda result: result.update(device="cuda", verdict="error")
     )
-    table = tables.orders(tmp_path)
-    assert "pass (GPU: **error**)" in table and "has not been run" not in table
+    table = front_table.orders(tmp_path)
+    assert "GPU: error" in table and "has not been run" not in table
+    rewrite(tmp_path, "recipes", "gpu", lambda r: r.update(device="cuda", hardware="1 × a GPU"))
+    assert "**Multi-GPU has not been run.**" in front_table.orders(tmp_path)
 
 
 def test_a_failure_that_is_unique_to_the_split_is_marked_and_stays_text(tmp_path):
@@ -68,12 +98,13 @@ def test_a_failure_that_is_unique_to_the_split_is_marked_and_stays_text(tmp_path
 
 def test_a_verdict_that_changes_between_releases_is_highlighted(tmp_path):
     def change(result):
-        result["verdict"] = "timeout" if result["name"] == "hsdp" else result["verdict"]
+        result["verdict"] = "timeout" if result["name"] == "replicate_tp" else result["verdict"]
 
     rewrite(tmp_path, "recipes", "torch-2.9.0", lambda result: None)
     rewrite(tmp_path, "recipes", "torch-2.10.0", change)
     page = tables.versions(tmp_path)
-    assert page.count("<mark>") == 1 and "hsdp | pass | <mark>timeout</mark> |" in page
+    assert page.count("<mark>") == 1 and f"{badge('pass')} | <mark>{badge('timeout')}" in page
+    assert front_table.orders(tmp_path).count("breaks on torch 2.10.0") == 1
 
 
 def test_a_sweep_folder_is_published(tmp_path, root):

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from urllib.parse import urlsplit
 
 import pytest
@@ -12,8 +13,11 @@ import torch
 from bs4 import BeautifulSoup
 from torch import nn
 
+import browser
 from compile_cookbook.commands.recipes import all_recipes
 from compile_cookbook.diagnose import faults
+from snippets import EXAMPLES, snippet
+from stacks import STACKS
 
 
 def build(directory, out):
@@ -51,23 +55,36 @@ def test_a_recipe_page(recipe, site):
     where = "XLA CPU devices" if recipe.name == "xla" else "on cpu over gloo"
     assert where in page.select_one(".provenance").text
     assert "torch 2." in page.select_one(".provenance").text
-    download = folder / page.select_one("a[download]")["href"]
-    assert download.read_bytes() == recipe.path.read_bytes()
-    assert page.select(".cookbook-report svg") and page.select(".highlight pre code")
+    downloads = {(folder / link["href"]).read_bytes() for link in page.select("a[download]")}
+    assert downloads == {recipe.path.read_bytes(), (EXAMPLES / f"{recipe.name}.py").read_bytes()}
+    answer = page.select_one(".answer")
+    assert not answer.find_all_previous(["h2", "details"])
+    assert answer.select("svg") or "unsupported" in answer.text
+    assert "world_size = " in page.select_one("details.set-up:not([open])").text
+    cells = page.select("details.set-up ~ .highlight")
+    assert cells and not [c for c in cells if c.text.startswith(("import ", "from "))]
     assert "NBVAL" not in page.text
 
 
-def test_search_finds_the_section_of_a_symptom(site):
-    entries = json.loads((site / "search/search_index.json").read_text())["docs"]
-    found = [entry["location"] for entry in entries if "First bucket should be" in entry["text"]]
-    assert "notebooks/ddp/ddp_optimizer/#a-cap-below-1-mib" in found
+def test_the_front_page_shows_each_scripts_code_and_offers_the_package(site):
+    shown = [block.text for block in read(site / "index.html").select(".orders pre")]
+    assert shown == [snippet(stack.recipe) for stack in STACKS]
+    (wheel,) = site.glob("*.whl")
+    assert "compile_cookbook/examples/ddp.py" in zipfile.ZipFile(wheel).namelist()
+    assert read(site / "index.html").select(f'a[href="{wheel.name}"]')
+
+
+def test_a_reports_pointer_to_troubleshooting_is_a_link(site):
+    page = read(site / "notebooks/integrations/your_script/index.html")
+    assert page.select('.cookbook-report a[href*="troubleshooting/#ranks-drift-apart"]')
 
 
 @pytest.mark.slow
 def test_a_broken_link_in_a_notebook_fails_the_build(root, tmp_path):
-    for folder in ("docs", "notebooks", "results", "tools"):
+    for folder in ("docs", "examples", "helpers", "notebooks", "results", "tools"):
         shutil.copytree(root / folder, tmp_path / folder, symlinks=True)
-    shutil.copy(root / "mkdocs.yml", tmp_path)
+    for file in ("mkdocs.yml", "pyproject.toml", "README.md"):
+        shutil.copy(root / file, tmp_path)
     notebook = tmp_path / "notebooks/ddp/ddp.ipynb"
     text = notebook.read_text().replace("parity.md", "gone.md").replace("#parameters", "#gone")
     notebook.write_text(text)
@@ -100,3 +117,62 @@ def test_each_known_message_is_one_that_a_real_run_gave(root):
         nn.Linear(1, 1).load_state_dict({"_orig_mod.bias": torch.zeros(1)})
     texts = [" ".join(text.split()) for text in [*texts, str(raised.value)]]
     assert [p for p in faults.BY_MESSAGE if not any(re.search(p, text) for text in texts)] == []
+
+
+in_a_browser = pytest.mark.skipif(not browser.CHROMIUM, reason="Chromium is not installed")
+KEYS = "troubleshooting/#_orig_mod-in-the-keys-of-a-checkpoint"
+PASTED = {
+    "orig_mod": KEYS,
+    "RuntimeError: Error(s) in loading state_dict for GPT:\n\tMissing key(s) in state_dict: "
+    '"wte.weight", "h.0.ln_1.bias".\n\tUnexpected key(s) in state_dict: '
+    '"_orig_mod.wte.weight", "_orig_mod.h.0.ln_1.bias".': KEYS,
+    "Missing key(s) in state_dict": KEYS,
+    "AttributeError: 'float' object has no attribute 'meta'": "#float-object-has-no-attribute-meta",
+    "aten._foreach_add_.List: got mixed torch.Tensor and DTensor": "#got-mixed-torchtensor-and",
+    "Mutating a variable from outside the scope of this HOP": "troubleshooting/#mutating",
+}
+SEARCH = """
+const found = [];
+for (const query of input) {
+  const page = await visit(`/?q=${encodeURIComponent(query)}`);
+  const count = page.querySelector(".md-search-result__meta");
+  while (!/\\d|No matching/.test(count.innerText)) await pause();
+  await pause();
+  found.push([...page.querySelectorAll(".md-search-result__link")]
+    .filter((link) => !link.closest("details")).slice(0, 6).map((link) => link.href));
+}
+return found;
+"""
+
+
+@pytest.mark.slow
+@in_a_browser
+def test_search_finds_an_error_as_it_is_pasted(site):
+    found = browser.evaluate(site, SEARCH, list(PASTED))
+    for (query, entry), links in zip(PASTED.items(), found, strict=True):
+        assert any(entry in re.sub(r"\?h=[^#]*", "", link) for link in links), (query, links)
+
+
+CLIPPED = """
+const found = [];
+for (const url of input) {
+  const page = await visit(url);
+  for (const details of page.querySelectorAll("article details")) details.open = true;
+  for (const box of page.querySelectorAll("html, article table, .orders pre > code")) {
+    const over = [box.scrollWidth - box.clientWidth, box.getBoundingClientRect().right - 375];
+    if (Math.max(...over) > 1) found.push([url, box.innerText.slice(0, 60)]);
+  }
+  for (const plot of page.querySelectorAll("article svg[font-size]")) {
+    const scale = plot.getBoundingClientRect().width / plot.viewBox.baseVal.width;
+    if (scale * plot.getAttribute("font-size") < 10.5) found.push([url, "small labels"]);
+  }
+}
+return found;
+"""
+
+
+@pytest.mark.slow
+@in_a_browser
+def test_on_a_phone_no_table_is_cut_off_and_plots_can_be_read(site):
+    pages = [f"/{path.relative_to(site)}" for path in site.rglob("index.html")]
+    assert len(pages) > 30 and browser.evaluate(site, CLIPPED, pages) == []

@@ -5,10 +5,15 @@ import importlib.util
 import pytest
 
 from pages import first_check
+from scripts_as_copied import launch
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch_xla"), reason="torch-xla is absent: run scripts/xla test"
 )
+
+
+def test_the_script_trains_as_copied(tmp_path, marked_env):
+    assert "step 9: loss" in launch("xla", tmp_path, marked_env)
 
 
 def test_a_gradient_that_is_averaged_twice(tmp_path):

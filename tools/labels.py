@@ -85,6 +85,14 @@ LABELS = {
         "shard_before_tp": "Sharding before `parallelize_module`",
         "checkpoint_before_tp": "Checkpointing before `parallelize_module`",
     },
+    "cuda_graphs": {
+        "reduce_overhead": "CUDA graphs under DDP, with accumulation",
+        "accumulation_into_graph_memory": "Accumulating into a graph's own memory",
+        "no_accumulation": "The ordinary loop, with no accumulation",
+        "kept_output": "Keeping a detached output",
+        "cloned_output": "Keeping a cloned output",
+        "reset_before_destroy": "Tensor parallel, with a reset before the group is destroyed",
+    },
     "torchrun": {"compiled_twice": _TWICE},
     "lightning": {
         "whole_module": "`torch.compile` on the LightningModule",

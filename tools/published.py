@@ -16,7 +16,16 @@ from compile_cookbook.report.result import Timing
 SWEEPS = Path(__file__).parents[1] / "results" / "sweeps"
 _KEPT = (
     *("name", "recipe", "recommended", "verdict", "reason", "world_size", "backend"),
-    *("optimize_ddp", "device", "dist_backend", "model", "precision", "steps", "batch_size"),
+    *(
+        "optimize_ddp",
+        "device",
+        "dist_backend",
+        "mode",
+        "model",
+        "precision",
+        "steps",
+        "batch_size",
+    ),
     *("hardware", "versions", "compiled_graphs", "notes", "note_kinds"),
 )
 
@@ -85,6 +94,7 @@ def _upgraded(digest: dict[str, Any]) -> dict[str, Any]:
     """A sweep that the first release published has sentences and no kinds."""
     return {
         **{"breaks": 0, "compiled_share": 1.0, "held_share": 0.0},  # These then show no cost.
+        "mode": "default",
         "note_kinds": migrations.note_kinds(digest["notes"]),
         "checkpoint_loads": migrations.checkpoint_loads(digest["checkpoint"]),
         **digest,

@@ -34,21 +34,21 @@ def _verdict(result: Found) -> str:
     return badge(result["verdict"])
 
 
-def doctor(directory: Path) -> str:
-    sweep = load("doctor", directory=directory)
-    rows = [
-        [
-            f"{link(r['recipe'], r['recipe'])}: {label(r['recipe'], r['name'])}",
-            f"{r['world_size']} × {r['device']} over {r['dist_backend']}, {r['backend']}",
-            badge(r["verdict"]),
-        ]
-        for r in sweep.results
-    ]
-    return f"On {ran_on(sweep)}:\n\n{table(['Recipe', 'Ranks', 'Verdict'], rows)}"
-
-
 def gpu_runs(directory: Path) -> str:
-    return gpu_statement(on_gpus(directory))
+    """Every check that has a verdict from a GPU."""
+    gpu = on_gpus(directory)
+    rows = [
+        (
+            f"{link(r['recipe'], r['recipe'])}: {label(r['recipe'], r['name'])}",
+            f"{r['world_size']} over {r['dist_backend']}",
+            text(", ".join(r[key] for key in ("model", "backend", "mode", "precision"))),
+            badge(r["verdict"]) + " (a variant or trap)" * (not r["recommended"]),
+        )
+        for r in gpu.results
+    ]
+    header = ("Check", "Ranks", "Settings", "Verdict")
+    found = table(header, dict.fromkeys(rows)).replace(", default,", ",") if rows else ""
+    return f"{gpu_statement(gpu)}\n\n{found}"
 
 
 def _only_with_the_split(result: dict[str, Any], sweep: Sweep) -> bool:
@@ -122,7 +122,6 @@ def accuracy(directory: Path) -> str:
 _TABLES: dict[str, Callable[[Path], str]] = {
     "orders": front_table.orders,
     "orders_in_brief": front_table.in_brief,
-    "doctor": doctor,
     "gpu_runs": gpu_runs,
     "accuracy": accuracy,
     "versions": versions,

@@ -1,0 +1,65 @@
+"""The scripts in examples/ run as their first lines say, and `check` passes them."""
+
+import re
+
+import pytest
+
+from compile_cookbook import check_script
+from compile_cookbook.commands.recipes import all_recipes
+from leftovers import assert_nothing_left
+from scripts_as_copied import command_of, launch
+from snippets import EXAMPLES
+
+NAMES = sorted(all_recipes())
+START_THEIR_OWN_RANKS = {"ray_train", "xla"}  # test_xla.py runs the second.
+FRAMEWORKS = ["lightning", "fabric", "accelerate", "hf_trainer", "deepspeed", "megatron"]
+
+
+def test_each_page_has_a_script_that_stands_alone():
+    assert sorted(path.stem for path in EXAMPLES.glob("*.py")) == NAMES
+    for name in NAMES:
+        assert "compile_cookbook" not in (EXAMPLES / f"{name}.py").read_text()
+        assert f" {name}.py" in command_of(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(NAMES) - START_THEIR_OWN_RANKS))
+def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ranks = int(re.search(r"--nproc-per-node=(\d)", command_of(name))[1])
+    result = check_script(EXAMPLES / f"{name}.py", world_size=ranks, steps=10)
+    assert (result.verdict, result.backend, result.steps) == ("pass", "inductor", 10), repr(result)
+    assert result.compared and all(len(facts.losses) == 10 for facts in result.ranks)
+    assert (result.held_share < 0.6) == bool(re.search("fsdp|tp|tensor|checkp|megatron", name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ddp", "fsdp_tp", "ray_train", *FRAMEWORKS])
+def test_its_launch_command_trains_to_the_end(name, tmp_path, marked_env):
+    assert "step 9: loss" in launch(name, tmp_path, marked_env)
+    assert_nothing_left(marked_env)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "again"), [("checkpoints", range(10, 20)), ("torchrun", [])])
+def test_a_second_launch_resumes(name, again, tmp_path, marked_env):
+    for expected in (range(10), again):
+        steps = re.findall(r"step (\d+): loss", launch(name, tmp_path, marked_env))
+        assert list(map(int, steps)) == list(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("megatron", "self.up(copied)", "self.up(x)"),
+        ("deepspeed", "return x + self", "return (1 + torch.compiler.is_compiling()) * x + self"),
+    ],
+)
+def test_check_fails_a_script_with_one_mistake(name, old, new, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = (EXAMPLES / f"{name}.py").read_text().replace("compile(", 'compile(backend="eager", ')
+    assert source.count(old) == 1
+    (tmp_path / "train.py").write_text(source.replace(old, new))
+    result = check_script("train.py", steps=2)
+    assert result.verdict == "mismatch", repr(result)
