@@ -1,5 +1,8 @@
 """Each check that a table shows, in words. Text between backticks is code."""
 
+from compile_cookbook.commands import recipes
+from stacks import STACKS
+
 _TWICE = "A second `torch.compile` around it"
 
 LABELS = {
@@ -136,3 +139,9 @@ LABELS = {
 
 def label(recipe: str, check: str) -> str:
     return LABELS.get(recipe, {}).get(check) or check.replace("_", " ").capitalize()
+
+
+def title(recipe: str) -> str:
+    """The page's name: its row's on the front page, or how its heading starts."""
+    rows = (stack.title for stack in STACKS if stack.recipe == recipe)
+    return next(rows, None) or recipes.find(recipe).title.partition(":")[0]

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 from compile_cookbook.commands import recipes
 
-NO_GPU = "**Multi-GPU has not been run, and neither has a single GPU.**"
-
 
 def text(value: object) -> str:
     """An error message is text, whatever Markdown or HTML it holds."""

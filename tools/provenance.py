@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from markup import NO_GPU, text
+from markup import text
 from published import Sweep
 
 
@@ -18,7 +18,7 @@ def ran_on(sweep: Sweep) -> str:
 
 def gpu_statement(gpu: Sweep) -> str:
     if not gpu.results:
-        return NO_GPU
+        return "**Multi-GPU has not been run, and neither has a single GPU.**"
     several = any(not result["hardware"].startswith("1 ×") for result in gpu.results)
     missing = "" if several else " **Multi-GPU has not been run.**"
     return f"The GPU verdicts come from {ran_on(gpu)}.{missing}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from compile_cookbook.core.timings import spread
 from compile_cookbook.report import timing_tables as report
 from compile_cookbook.report.result import Timing
-from markup import NO_GPU, table, text
+from markup import table, text
 from published import load
 
 _TARGETS = {"off": 1.3, "eager": 1.1, "bound": 1 / 1.1}
@@ -87,7 +87,7 @@ def depth(directory: Path) -> str:
 def gpu_speed(directory: Path) -> str:
     found = [t for t in load("gpu", directory=directory).timings if t.device == "cuda"]
     if not found:
-        return NO_GPU
+        return "**No speed has been measured on a GPU.**"
     names = list(dict.fromkeys(variant.name for timing in found for variant in timing.variants[1:]))
     rows = [["Model", "World size", "Batch", "Eager's step", *names]]
     for timing in sorted(found, key=lambda t: (t.model, t.world_size, t.batch_size)):

@@ -11,8 +11,8 @@ import reproductions
 import speed_tables
 from compile_cookbook.core.files import write_atomic
 from compile_cookbook.core.results import Note
-from labels import label
-from markup import NO_GPU, badge, link, table, text
+from labels import label, title
+from markup import badge, link, table, text
 from provenance import gpu_statement, ran_on
 from published import SWEEPS, Sweep, load, on_gpus
 from version_table import versions
@@ -39,7 +39,7 @@ def gpu_runs(directory: Path) -> str:
     gpu = on_gpus(directory)
     rows = [
         (
-            f"{link(r['recipe'], r['recipe'])}: {label(r['recipe'], r['name'])}",
+            f"{link(title(r['recipe']), r['recipe'])}: {label(r['recipe'], r['name'])}",
             f"{r['world_size']} over {r['dist_backend']}",
             text(", ".join(r[key] for key in ("model", "backend", "mode", "precision"))),
             badge(r["verdict"]) + " (a variant or trap)" * (not r["recommended"]),
@@ -113,9 +113,10 @@ def _accuracy(sweep: Sweep) -> str:
 def accuracy(directory: Path) -> str:
     gpu = on_gpus(directory)
     gpu = Sweep([r for r in gpu.results if r["recipe"] == "real_models"], gpu.problems)
+    on_a_gpu = _accuracy(gpu) if gpu.results else "**This sweep has not been run on a GPU.**"
     return (
         f"## On CPUs\n\n{_accuracy(load('accuracy', directory=directory))}\n\n"
-        f"## On GPUs\n\n{_accuracy(gpu) if gpu.results else NO_GPU}"
+        f"## On GPUs\n\n{on_a_gpu}"
     )
 
 

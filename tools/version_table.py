@@ -3,12 +3,9 @@
 import re
 from pathlib import Path
 
-from labels import label
+from labels import label, title
 from markup import badge, link, table, text
 from published import releases
-from stacks import STACKS
-
-_TITLES = {stack.recipe: stack.title for stack in STACKS}
 
 
 def _without_lists(reason: str) -> str:
@@ -24,7 +21,7 @@ def versions(directory: Path) -> str:
         row = {release: sweep.find(recipe=recipe, name=name) for release, sweep in sweeps.items()}
         verdicts = [result["verdict"] if result else "not run" for result in row.values()]
         advised = " (recommended)" * any(r and r["recommended"] for r in row.values())
-        words = f"{link(_TITLES.get(recipe, recipe), recipe)}: {label(recipe, name)}"
+        words = f"{link(title(recipe), recipe)}: {label(recipe, name)}"
         if len(set(verdicts)) == 1:
             same.append([words + advised, badge(verdicts[0])])
             continue
