@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from compile_cookbook import check_script
 from compile_cookbook.commands.recipes import all_recipes
 from leftovers import assert_nothing_left
 from scripts_as_copied import command_of, launch
 from snippets import EXAMPLES
+from user_scripts import check
 
 NAMES = sorted(all_recipes())
 START_THEIR_OWN_RANKS = {"ray_train", "xla"}  # test_xla.py runs the second.
@@ -27,7 +27,7 @@ def test_each_page_has_a_script_that_stands_alone():
 def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ranks = int(re.search(r"--nproc-per-node=(\d)", command_of(name))[1])
-    result = check_script(EXAMPLES / f"{name}.py", world_size=ranks, steps=10)
+    result = check(EXAMPLES / f"{name}.py", world_size=ranks, steps=10, timeout=600)
     assert (result.verdict, result.backend, result.steps) == ("pass", "inductor", 10), repr(result)
     assert result.compared and all(len(facts.losses) == 10 for facts in result.ranks)
     assert (result.held_share < 0.6) == bool(re.search("fsdp|tp|tensor|checkp|megatron", name))
@@ -61,5 +61,5 @@ def test_check_fails_a_script_with_one_mistake(name, old, new, tmp_path, monkeyp
     source = (EXAMPLES / f"{name}.py").read_text().replace("compile(", 'compile(backend="eager", ')
     assert source.count(old) == 1
     (tmp_path / "train.py").write_text(source.replace(old, new))
-    result = check_script("train.py", steps=2)
+    result = check(tmp_path / "train.py", steps=2)
     assert result.verdict == "mismatch", repr(result)

@@ -78,7 +78,7 @@ def test_gpu_verdicts_appear_only_when_a_gpu_gave_them(tmp_path):
         tmp_path, "recipes", "gpu", lambda result: result.update(device="cuda", verdict="error")
     )
     table = front_table.orders(tmp_path)
-    assert "GPU: error" in table and "has not been run" not in table
+    assert "GPUs: error" in table and "has not been run" not in table
     rewrite(tmp_path, "recipes", "gpu", lambda r: r.update(device="cuda", hardware="1 × a GPU"))
     assert "**Multi-GPU has not been run.**" in front_table.orders(tmp_path)
 

@@ -6,7 +6,7 @@ from typing import Any
 from compile_cookbook.commands import recipes
 from labels import label
 from markup import badge, link, table
-from provenance import gpu_statement, ran_on
+from provenance import gpu_statement, on_several_gpus, ran_on
 from published import Sweep, load, on_gpus, releases
 from snippets import snippet
 from stacks import STACKS, Stack
@@ -47,7 +47,8 @@ def _badges(stack: Stack, name: str, cpu: Sweep, gpu: Sweep) -> str:
     on_cpu, on_gpu = (sweep.find(recipe=stack.recipe, name=name) for sweep in (cpu, gpu))
     shown = [badge(on_cpu["verdict"] if on_cpu else "not run")]
     shown += [badge("wrong keys")] if on_cpu and on_cpu["checkpoint_loads"] is False else []
-    shown += [badge(on_gpu["verdict"], "GPU: ")] if on_gpu else []
+    if on_gpu:
+        shown.append(badge(on_gpu["verdict"], "GPUs: " if on_several_gpus(on_gpu) else "1 GPU: "))
     return " ".join(shown)
 
 

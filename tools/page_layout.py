@@ -38,6 +38,8 @@ def lead_with_the_figure(soup: BeautifulSoup) -> None:
     for part in map(copy.copy, parts):
         part.name = "div" if part.name == "summary" else part.name
         figure.append(part)
+    for cell in figure.select("tr > :nth-child(n + 3)"):  # The speeds are enough here.
+        cell.decompose()
     if timing:
         soup.select("h1 + p")[0].insert_after(figure)
     else:

@@ -1,6 +1,7 @@
 """Saying what a table's results ran on, and what has not been run."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from markup import text
 from published import Sweep
@@ -16,9 +17,14 @@ def ran_on(sweep: Sweep) -> str:
     return f"{hardware}, torch {torch}"
 
 
+def on_several_gpus(result: dict[str, Any]) -> bool:
+    """Ranks on gloo may share one."""
+    return not result["hardware"].startswith("1 ×")
+
+
 def gpu_statement(gpu: Sweep) -> str:
     if not gpu.results:
         return "**Multi-GPU has not been run, and neither has a single GPU.**"
-    several = any(not result["hardware"].startswith("1 ×") for result in gpu.results)
+    several = any(map(on_several_gpus, gpu.results))
     missing = "" if several else " **Multi-GPU has not been run.**"
     return f"The GPU verdicts come from {ran_on(gpu)}.{missing}"
