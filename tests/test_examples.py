@@ -50,16 +50,18 @@ def test_a_second_launch_resumes(name, again, tmp_path, marked_env):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "old", "new"),
+    ("name", "old", "new", "verdict"),
     [
-        ("megatron", "self.up(copied)", "self.up(x)"),
-        ("deepspeed", "return x + self", "return (1 + torch.compiler.is_compiling()) * x + self"),
+        # Its head is under no wrapper, so the check cannot tell it from a shard cut by hand.
+        ("megatron", "self.up(copied)", "self.up(x)", "inconclusive"),
+        ("deepspeed", "return x +", "return (1 + torch.compiler.is_compiling()) * x +", "mismatch"),
     ],
+    ids=["no_gradient_reduction", "wrong_when_compiled"],
 )
-def test_check_fails_a_script_with_one_mistake(name, old, new, tmp_path, monkeypatch):
+def test_one_mistake_in_a_script_is_no_pass(name, old, new, verdict, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = (EXAMPLES / f"{name}.py").read_text().replace("compile(", 'compile(backend="eager", ')
     assert source.count(old) == 1
     (tmp_path / "train.py").write_text(source.replace(old, new))
     result = check(tmp_path / "train.py", steps=2)
-    assert result.verdict == "mismatch", repr(result)
+    assert result.verdict == verdict, repr(result)

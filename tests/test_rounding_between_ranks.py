@@ -53,7 +53,7 @@ def with_gradient(run, edit, device, follow=True):
         second, gradients=put(second.gradients, changed), weights=put(second.weights, moved)
     )
     ranks = [replace(s, conditions=replace(s.conditions, device=device)) for s in (first, second)]
-    as_a_script = [replace(step, before=put(first.weights, before)) for step in ranks]
+    as_a_script = [replace(step, before=put(step.weights, before)) for step in ranks]
     return ranks, as_a_script
 
 
@@ -83,4 +83,4 @@ def test_a_small_gradient_that_is_never_reduced_is_no_pass_in_a_script(run):
     ]
     ranks = [replace(step, gradients=table) for step, table in zip(ranks, small, strict=True)]
     rows = compare_replicas([ranks], Precision(all_low=True))
-    assert [row.name for row in rows if row.failed or not row.judgeable] == [NAME]
+    assert [(r.name, r.failed) for r in rows if r.failed or not r.judgeable] == [(NAME, False)]
