@@ -151,7 +151,7 @@ def test_paths_of_this_machine_are_taken_out():
     ],
 )
 def test_exit_status(result, verdict, recommended, cuda_required, status):
-    result = replace(result, verdict=verdict, recommended=recommended)
+    result = replace(result, verdict=verdict, recommended=recommended, device="cuda")
     assert status_of(result, cuda_required=cuda_required) == status
 
 

@@ -2,9 +2,14 @@
 // every quoted name to be on the page. Its search worker gets the words alone.
 const QUERY = 2;
 const send = Worker.prototype.postMessage;
+
+function wordsOf(query) {
+  const words = query.match(/[\p{L}\p{N}]+/gu) ?? [];
+  // Each word also matches as a prefix, so the "s" of "key(s)" would match nearly every page.
+  return (words.length > 3 ? words.filter((word) => word.length > 2) : words).join(" ");
+}
+
 Worker.prototype.postMessage = function (message, ...rest) {
-  if (message?.type === QUERY && typeof message.data === "string") {
-    message = { ...message, data: message.data.replace(/[^\p{L}\p{N}]+/gu, " ").trim() };
-  }
-  return send.call(this, message, ...rest);
+  const isQuery = message?.type === QUERY && typeof message.data === "string";
+  return send.call(this, isQuery ? { ...message, data: wordsOf(message.data) } : message, ...rest);
 };
