@@ -131,3 +131,13 @@ def test_at_full_size_the_real_models_have_their_published_sizes():
         "resnet50": 26,
     }
     assert millions == expected
+
+
+def test_the_order_for_activation_checkpointing_is_a_recommended_check_on_a_llama_too():
+    for name in ("checkpoint_compile_shard", "llama_checkpoint_compile_shard"):
+        found = published.load("recipes").find(recipe="fsdp2", name=name)
+        assert [found[key] for key in ("recommended", "verdict", "backend")] == [
+            True,
+            "pass",
+            "inductor",
+        ]
