@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console
@@ -167,14 +168,19 @@ def sweep(file: Path, out: str | None) -> None:
     help="Seconds for each run, start-up and compilation included.",
 )
 @click.option("--json", "json_file", metavar="FILE", help="Write the result there too.")
+@click.option("--out", metavar="DIR", help="Keep the JSON, an HTML report and every rank's log.")
+@click.option("--strict", is_flag=True, help="Exit with status 1 on any warning.")
 @click.argument("script")
 @click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
-def check(script: str, args: tuple[str, ...], json_file: str | None, **parameters: str) -> None:
+def check(
+    script: str, args: tuple[str, ...], json_file: str | None, strict: bool, **parameters: Any
+) -> None:
     """Check an unmodified training script.
 
     SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
     after its first optimizer steps. If the two differ, it runs a few more times to find out why.
-    It runs more than once, so whatever it writes is written more than once.
+    Existing files are protected, and the new files of the run as written stay. What it sends over
+    the network, as to an experiment tracker, is sent once for each run.
 
     Options go before SCRIPT. Everything after it is the script's own.
 
@@ -187,7 +193,8 @@ def check(script: str, args: tuple[str, ...], json_file: str | None, **parameter
 
         result = run_request(asked)
     heading, _, body = repr(result).partition("\n")
-    _console().print(heading, style="bold green" if result.verdict == "pass" else "bold red")
+    colour = "red" if result.verdict != "pass" else "yellow" if result.warnings else "green"
+    _console().print(heading, style=f"bold {colour}")
     _console().print(body)
     if target:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -195,7 +202,8 @@ def check(script: str, args: tuple[str, ...], json_file: str | None, **parameter
             target.write_text(result.to_json(), encoding="utf-8")
         else:
             write_atomic(target.resolve(), result.to_json().encode())
-    raise SystemExit(status_of(result, cuda_required=False))
+    warned = strict and result.warnings
+    raise SystemExit(Status.FAILED if warned else status_of(result, cuda_required=False))
 
 
 def _json_target(given: str, script: Path) -> Path:

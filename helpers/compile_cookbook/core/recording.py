@@ -4,14 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from .results import Failure, RankFacts, Remark
+from .sightings import Audit, Compilation, Probe
 from .topology import Layout
 
 if TYPE_CHECKING:  # The command line reads results without waiting for torch.
     import torch
     from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An attribute of one of torch's config modules."""
+
+    module: str
+    name: str
+    value: object
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name} = {self.value!r}"
+
+
+@dataclass(frozen=True)
+class Change:
+    """To how a script is compiled."""
+
+    settings: tuple[Setting, ...] = ()
+    backend: str | None = None
+    eager_module: str | None = None  # By its name in the plain model.
+
+
+NO_CACHE = Change(
+    (
+        Setting("torch._functorch.config", "enable_autograd_cache", False),
+        Setting("torch._inductor.config", "fx_graph_cache", False),
+    )
+)
+
+
+class Event(StrEnum):
+    """What happened on some rank of a run, whether or not the run got as far as a step."""
+
+    CACHE_HIT = auto()
+    CACHE_PASSED_OVER = auto()  # For a graph whose entry could be stale.
+    FALLBACK_RANDOM = auto()
+    FLOAT32_REGION = auto()  # Under autocast, with a backward pass that autocast would narrow.
+    LOSS_NOT_FINITE = auto()
 
 
 @dataclass(frozen=True)
@@ -29,6 +70,13 @@ class RunSpec:
     watch_exchanges: bool = False
     raise_lr: bool = False  # Far enough for every weight to move.
     negate_rank: int | None = None  # This rank's loss is negated.
+    audit: bool = False  # Look for what the warnings are about.
+    plain_names: bool = False  # The script is shown no wrapper's prefix in a parameter's name.
+    until_settled: bool = False  # Go on, recording no tensors, while it recompiles.
+    run_to: int = 0  # Go on likewise to this step.
+    fallback_random: Literal["where needed", "always", "never"] = "where needed"
+    change: Change = Change()
+    probe_step: int = 0  # Record what enters and leaves each module in this step.
 
 
 class Values(Protocol):
@@ -84,10 +132,11 @@ class Conditions:
     # Of every graph compiled so far, whether or not it trained.
     backends: Sequence[str] = ()
     low_precision: str = ""  # Such as bf16.
-    leaves_autocast: bool = False
     # Of this step's graphs.
     drew_random: bool = False
     compiled_update: bool = False
+    low_precision_update: bool = False  # The compiled optimizer has 16-bit values, as Muon does.
+    seed: int = 0  # What torch was last seeded with.
     numpy_state: bytes = b""  # Dynamo turns draws from this generator into draws from torch's.
     # Of its communication.
     collectives: int = 0  # Since the run began.
@@ -129,3 +178,8 @@ class Recording:
     failures: list[Failure] = field(default_factory=list)  # The root cause first.
     timed_out: bool = False
     backends: list[str] = field(default_factory=list)  # Also of a compile that failed.
+    # These are a script's. The lists have an entry for each rank.
+    events: frozenset[Event] = frozenset()
+    audits: list[Audit] = field(default_factory=list)
+    compilations: list[Compilation] = field(default_factory=list)
+    probes: list[list[Probe]] = field(default_factory=list)

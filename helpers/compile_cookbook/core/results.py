@@ -9,6 +9,7 @@ from pydantic import Field
 
 from .serialize import Number
 
+TROUBLESHOOTING = "docs/troubleshooting.md"
 LAUNCHER_RANK = -1  # In a failure that belongs to a framework's launcher and to no rank.
 
 Verdict = Literal[
@@ -52,6 +53,8 @@ class Obstacle(StrEnum):
     NO_GRADIENTS = auto()
     NO_LOSS = auto()
     SWAMPED = auto()
+    UNINITIALISED = auto()
+    STILL_RECOMPILING = auto()
 
 
 class Note(StrEnum):
@@ -75,8 +78,32 @@ class Note(StrEnum):
     XLA = auto()
     ENDED_EARLY = auto()
     STEPS_LEFT_OUT = auto()
-    SAME_LOSS = auto()
+    SAME_LOSS = auto()  # Only in older files.
     NO_REFERENCE = auto()
+    WATCHED_LONGER = auto()
+    LIMIT_ELSEWHERE = auto()
+
+
+class WarningKind(StrEnum):
+    """How a job that may agree with eager is still not what its author meant."""
+
+    LITTLE_COMPILED = auto()
+    LOSS_NOT_FINITE = auto()
+    SAME_BATCHES = auto()
+    NEVER_UPDATED = auto()
+    PREFIX_IN_LOAD = auto()
+    PREFIX_IN_COPY = auto()
+
+
+class Part(StrEnum):
+    """Of the compiler. Result files hold the values."""
+
+    CACHE = "the compile cache"
+    DDP_OPTIMIZER = "DDPOptimizer"
+    INDUCTOR = "Inductor"
+    BACKEND = "the script's own backend"
+    AOT_AUTOGRAD = "AOTAutograd"
+    DYNAMO = "Dynamo"
 
 
 class CheckpointFault(StrEnum):
@@ -88,7 +115,7 @@ class CheckpointFault(StrEnum):
 class Remark:
     """A kind, and the facts that report/wording.py puts into its sentence."""
 
-    def __init__(self, kind: Obstacle | Note | CheckpointFault, **facts: Any) -> None:
+    def __init__(self, kind: Obstacle | Note | CheckpointFault | WarningKind, **facts: Any) -> None:
         self.kind, self.facts = kind, facts
 
 
@@ -97,8 +124,9 @@ class Failure:
     rank: int
     summary: str
     story: str  # A traceback, a stack, or the end of the log.
-    state: Literal["failed", "running", "finished"] = "failed"  # The others are at a timeout.
+    state: Literal["failed", "running", "finished"] = "failed"  # The others did not fail.
     exception: str | None = None  # The name of its class, if one was raised.
+    where: str | None = None  # The innermost line of a script's own code.
 
     @property
     def who(self) -> str:
@@ -150,6 +178,51 @@ class Recompile:
     reason: str
 
 
+@dataclass(frozen=True)
+class GaveUp:
+    """From `step` on, compiled code ran eagerly. The rest is set if a recompile limit did that."""
+
+    step: int
+    function: str | None = None
+    limit: str | None = None  # Such as recompile_limit=8.
+    guard: str | None = None
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckWarning:
+    kind: WarningKind
+    message: str
+    fix: str
+    troubleshooting: str
+
+
+@dataclass(frozen=True)
+class Files:
+    protection: Literal["overlay", "python"]
+    created: list[str]  # By the run as written. They stay.
+    spared: list[str]  # It tried to change or remove these.
+
+
+@dataclass(frozen=True)
+class Trial:
+    change: str
+    passed: bool
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What further runs showed of a fault that needs compile."""
+
+    part: Part | None = None
+    module: str | None = None  # By its name in the plain model, which is itself "".
+    departs: Literal["output", "gradient", "parameter"] | None = None  # What is first off in it.
+    where: str | None = None
+    change: str | None = None  # The smallest one with which the check passed.
+    trials: list[Trial] = field(default_factory=list)
+    runs: int = 0
+
+
 @dataclass
 class RankFacts:
     """What one rank built and what it compiled."""
@@ -170,6 +243,7 @@ class RankFacts:
     dist_backend: str = ""  # The process group's own.
     checkpoint: str = ""  # What came of loading the run's checkpoint into the plain model.
     checkpoint_loads: bool | None = None
+    gave_up: GaveUp | None = None
 
     @property
     def uses_ddp(self) -> bool:
@@ -209,7 +283,10 @@ class ResultData:
     notes: list[str] = field(default_factory=list)
     note_kinds: list[Note | None] = field(default_factory=list)  # One for each note.
     seconds: float = 0.0
-    # These three are a script's.
+    warnings: list[CheckWarning] = field(default_factory=list)
+    # These are a script's.
+    files: Files | None = None
+    cause: Cause | None = None
     arguments: list[str] | None = None
     fix: str | None = None
     troubleshooting: str | None = None

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from .files import safe_stem, write_atomic
-from .recording import Recording, Step
+from .recording import Event, Recording, Step
 from .results import Failure, RankFacts
 
-Part = Literal["step", "facts", "checkpoint"]
+Part = Literal["step", "facts", "checkpoint", "audit", "compilation", "probes", "vote"]
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,12 @@ class Store:
         """Called as a compile starts, since it may be the last thing that the rank does."""
         (self.directory / f"{safe_stem(name)}.backend").touch()
 
+    def note(self, event: Event) -> None:
+        (self.directory / f"{event}.event").touch()
+
+    def events(self) -> frozenset[Event]:
+        return frozenset(Event(path.stem) for path in self.directory.glob("*.event"))
+
     def read(
         self, launches: Iterable[tuple[range, int]], failures: list[Failure], timed_out: bool
     ) -> Recording:
@@ -120,6 +126,7 @@ def _across_restart(before: RankFacts, after: RankFacts) -> RankFacts:
         after,
         compiled_share=min(before.compiled_share, after.compiled_share),
         uncompiled_steps=before.uncompiled_steps + after.uncompiled_steps,
+        gave_up=before.gave_up or after.gave_up,
         recompiles=before.recompiles + after.recompiles,
         losses=before.losses + after.losses,
     )

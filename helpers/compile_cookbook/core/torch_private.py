@@ -79,6 +79,22 @@ def configure_compiler(*, optimize_ddp: bool | str | None, fallback_random: bool
         config.fallback_random = True
 
 
+def configure(module: str, name: str, value: object) -> None:
+    setattr(importlib.import_module(module), name, value)
+
+
+def backward_follows_autocast() -> bool:
+    """Whether a compiled backward pass runs under the autocast of its forward pass."""
+    config = importlib.import_module("torch._functorch.config")
+    return config.backward_pass_autocast == "same_as_forward"
+
+
+def module_hooks(module: nn.Module) -> dict[int, Any]:
+    """By their handles' ids, which count up."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return {key: hook for kind in kinds for key, hook in vars(module).get(kind, {}).items()}
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 

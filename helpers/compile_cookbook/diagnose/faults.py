@@ -1,20 +1,26 @@
 """Kinds of fault that have a known fix. Each `entry` is a heading of the troubleshooting page."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from ..core.recording import Recording
-from ..core.results import Comparison
+from ..core.recording import NO_CACHE, Change, Event, Recording, Setting
+from ..core.results import Comparison, Failure, Obstacle, Part
 from ..judge.decide import Decision, Evidence
 from ..judge.replicas import started_apart
-
-PAGE = "docs/troubleshooting.md"
+from ..launch.failures import lost_a_peer
 
 
 @dataclass(frozen=True)
 class Fault:
     entry: str
     fix: str
+    remedy: tuple[Part, Change] | None = None  # The fault is named only if this cures it.
+    narrow: bool = True  # False if compile is not to blame, whatever the verdict says.
+
+
+def _set(part: Part, module: str, name: str, value: object) -> tuple[Part, Change]:
+    return part, Change((Setting(f"torch.{module}.config", name, value),))
 
 
 BY_MESSAGE = {
@@ -104,15 +110,19 @@ REDRAWN_MASK = Fault(
     "wrong-gradients-with-activation_memory_budget-and-dropout",
     "The backward pass draws new random numbers. Leave activation_memory_budget at 1.0, and save "
     "memory with torch.utils.checkpoint, which replays them.",
+    _set(Part.AOT_AUTOGRAD, "_functorch", "activation_memory_budget", 1.0),
 )
 BACKWARD_AUTOCAST = Fault(
     "a-float32-region-gets-bf16-gradients-under-compile",
-    'Set torch._functorch.config.backward_pass_autocast = "off" before compiling.',
+    "The compiled backward pass runs under autocast, so a float32 region gets bf16 or fp16 "
+    "gradients. Turn that off before compiling.",
+    _set(Part.AOT_AUTOGRAD, "_functorch", "backward_pass_autocast", "off"),
 )
 SHARED_SPARSE_GRADIENT = Fault(
     "a-sparse-embedding-shrinks-other-gradients-without-compile",
     "Here it is the run without compile that is wrong: DDP divides a sparse gradient in place, and "
     "other layers share its memory. Multiply the embedding's output by 1.",
+    narrow=False,
 )
 ZERO_FOR_NONE = Fault(
     "an-unused-head-decays-under-compile",
@@ -135,6 +145,36 @@ SIDE_EFFECT = Fault(
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True, or compile each "
     "block before it is checkpointed.",
 )
+STALE_CACHE = Fault(
+    "a-stale-compile-cache-gives-wrong-gradients",
+    "A stale entry in the compile cache is the cause, and a plain launch gets it too. Delete the "
+    "cache (TORCHINDUCTOR_CACHE_DIR, by default torchinductor_$USER in the temporary folder).",
+    (Part.CACHE, NO_CACHE),
+)
+LATE_HOOK = Fault(
+    "a-hook-added-after-compilation-never-runs",
+    "The hook at {0.where} was added to {1} after compilation, by step {0.step}, and compiled code "
+    "never calls it. Register it before the first forward pass.",
+    _set(Part.DYNAMO, "_dynamo", "skip_nnmodule_hook_guards", False),
+)
+RECOMPILE_LIMIT = Fault(
+    "torch_dynamo-hit-configrecompile_limit",
+    "Keep the value that the guard reads in a tensor or a buffer, or compile with dynamic=True if "
+    "it is a size. If it takes only a few values, raise torch._dynamo.config.recompile_limit.",
+)
+LAPSED = Fault(
+    "torch_dynamo-hit-configrecompile_limit",
+    "Make sure that every step calls the compiled model, and that no set_stance turns it off.",
+)
+OUT_OF_STEP = Fault(
+    "ranks-fall-out-of-step-oppreamblelength-opnbytes",
+    "Every rank must make the same collective calls in the same order. Skip a batch on all ranks "
+    "or on none, and give them equal numbers of batches, or use DDP's join().",
+)
+UNINITIALISED = Fault(
+    "weights-are-uninitialised-after-to_empty",
+    "After to_empty, initialise or load every parameter and buffer, as reset_parameters() does.",
+)
 NEVER_COMPILED = Fault(
     "torchcompile-does-nothing",
     "Call torch.compile and train with what it returns, and make sure that TORCHDYNAMO_DISABLE and "
@@ -142,8 +182,29 @@ NEVER_COMPILED = Fault(
 )
 
 
+_MISMATCHED = re.compile(
+    r"op\.preamble\.length <= op\.nbytes.*|.*[Mm]ismatch between collectives.*"
+    r"|Timed out waiting \d+ms for \w+ operation.*|Watchdog caught collective operation timeout.*"
+)
+
+
+def out_of_step(failures: Sequence[Failure]) -> str | None:
+    """What the backend said, if the ranks were in different collectives or one had ended."""
+    if not failures or failures[0].state != "failed":
+        return None
+    if found := _MISMATCHED.search(f"{failures[0].summary}\n{failures[0].story}"):
+        return found[0].strip().rstrip(".")[:300]
+    if lost_a_peer(failures[0]) and any(failure.state == "finished" for failure in failures):
+        return re.sub(r"^.*?\] +| \[.*|\. .*", "", failures[0].summary.partition("\n")[0])
+    return None
+
+
 def recognise(decision: Decision, evidence: Evidence, *, same_forward: bool) -> Fault | None:
     """`same_forward` says that the two runs' losses agree at the step of a mismatch."""
+    if decision.obstacle:
+        return UNINITIALISED if decision.obstacle.kind is Obstacle.UNINITIALISED else None
+    if out_of_step(decision.failures):
+        return OUT_OF_STEP
     if decision.verdict == "error":
         first = decision.failures[0]
         text = " ".join(f"{first.summary} {first.story}".split())
@@ -169,7 +230,9 @@ def _hang(stacks: list[str]) -> Fault | None:
 
 
 def _not_compiled(subject: Recording, rank: int) -> Fault:
-    breaks = subject.ranks[rank].breaks
+    breaks, gave_up = subject.ranks[rank].breaks, subject.ranks[rank].gave_up
+    if gave_up:
+        return RECOMPILE_LIMIT if gave_up.limit else LAPSED
     if any("use_orig_params" in found.reason for found in breaks):
         return BY_MESSAGE["FSDP with use_orig_params"]
     if any("Mutating a variable" in found.reason for found in breaks):
@@ -192,6 +255,8 @@ def _mismatch(
         if held.layout.wrapper == "DDP" and want.conditions.sync_was_off:
             return SYNC_TOO_LATE
         return None if held.layout.wrapper == "DTensor" else NOT_REDUCED
+    for hook in (hook for one in evidence.subject.compilations for hook in one.late_hooks[:1]):
+        return replace(LATE_HOOK, fix=LATE_HOOK.fix.format(hook, hook.module or "the model"))
     if culprit.kind == "update":
         own, eager = (step.gradients.get(culprit.name) for step in (have, want))
         return ZERO_FOR_NONE if own and own.values and eager and not eager.values else None
@@ -201,6 +266,6 @@ def _mismatch(
             return SHARED_SPARSE_GRADIENT
         if seen.drew_random and seen.memory_budget < 1:
             return REDRAWN_MASK
-        if seen.low_precision and seen.leaves_autocast:
-            return BACKWARD_AUTOCAST
+    if culprit.kind == "gradient" and Event.FLOAT32_REGION in evidence.subject.events:
+        return BACKWARD_AUTOCAST
     return None

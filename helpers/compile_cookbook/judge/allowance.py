@@ -28,6 +28,7 @@ class Limits:
     floor: float  # The least allowance.
     cap: float  # Past this allowance a gross fault could hide, so nothing is judged.
     least_size: float  # A tensor's size is at least this share of the RMS of all of its kind.
+    margin: float = MARGIN
 
 
 FULL_PRECISION = Limits(floor=5e-5, cap=0.1, least_size=1e-2)
@@ -53,15 +54,25 @@ def makes_kernels(steps: Sequence[Sequence[Step]]) -> bool:
 
 
 def against_control(steps: Sequence[Sequence[Step]]) -> Precision:
-    """For a run that is compared with another float32 run, with no calibration."""
-    every = [step for ranks in steps for step in ranks]
-    records = (item for step in every for item in [*step.weights.items(), *step.buffers.items()])
-    types = ((name, record.values.dtype) for name, record in records if record.values)
-    low = frozenset(name for name, dtype in types if dtype.is_floating_point and dtype.itemsize < 4)
-    found = Precision(any(step.conditions.tf32 for step in every), low, zero=1e-5)
-    if not makes_kernels(steps):
-        return found
-    return replace(found, full=replace(found.full, floor=2e-4), low=replace(found.low, floor=5e-2))
+    """For a run that is compared with another. No tensor is low until a calibration says so.
+
+    That calibration moves each value by up to two roundings, so its margin is half the usual one.
+    """
+    full = replace(FULL_PRECISION, floor=2e-4) if makes_kernels(steps) else FULL_PRECISION
+    low = replace(LOW_PRECISION, floor=max(full.floor, coarsest_rounding(steps)), margin=MARGIN / 2)
+    return Precision(full=full, low=low, zero=1e-5)
+
+
+def coarsest_rounding(steps: Sequence[Sequence[Step]]) -> float:
+    """The most that one rounding changes a value by, as a share of it. 0 for a float32 run."""
+    found = [0.0]
+    for step in (step for ranks in steps for step in ranks):
+        seen, records = step.conditions, [*step.weights.values(), *step.buffers.values()]
+        types = {record.values.dtype for record in records if record.values}
+        names = {seen.low_precision, *(seen.float32_flags.values() if seen.tf32 else ())}
+        found += [torch.finfo(t).eps / 2 for t in types if t.is_floating_point and t.itemsize == 2]
+        found += [2**-11 if n in ("fp16", "tf32") else 2**-8 for n in names - {"", "ieee"}]
+    return max(found)
 
 
 def between_ranks(steps: Sequence[Sequence[Step]]) -> Precision:
@@ -114,7 +125,7 @@ def tolerances(
         names = [name for name in sizes if precision.of(name) == limits]
         typical = statistics.median_low(errors[name] for name in names)
         for name in names:
-            allowance = max(limits.floor, MARGIN * max(errors[name], typical))
+            allowance = max(limits.floor, limits.margin * max(errors[name], typical))
             judgeable = allowance <= limits.cap and math.isfinite(sizes[name])
             found[name] = Tolerance(sizes[name], allowance, judgeable)
     return found
@@ -154,9 +165,14 @@ def calibrated_updates(exact: View, before: View, rounded: View) -> Tolerances:
     return tolerances(sizes, {name: gap(rounded[name], exact[name]) for name in exact}, Precision())
 
 
-def followed_updates(compiled: bool, after: View, before: View) -> Tolerances:
-    """For two optimizers with equal gradients. A compiled one may compute in bf16, as Muon does."""
-    allowance, found = 5e-2 if compiled else FULL_PRECISION.floor, {}
+def followed_updates(ranks: Sequence[Step], after: View, before: View) -> Tolerances:
+    """For two optimizers with equal gradients.
+
+    A compiled one works out Adam's bias correction in float32, and may use bf16, as Muon does.
+    """
+    allowance, found = FULL_PRECISION.floor, {}
+    if any(step.conditions.compiled_update for step in ranks):
+        allowance = 5e-2 if any(step.conditions.low_precision_update for step in ranks) else 1e-3
     for name, weight in after.items():
         size = gap(before.get(name), weight) + _WEIGHT_ROUNDINGS * _resolution(weight) / allowance
         found[name] = Tolerance(size, allowance, math.isfinite(size))

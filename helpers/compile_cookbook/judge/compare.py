@@ -141,10 +141,7 @@ def compare_updates(ranks: Ranks, expected: Expected) -> Rows:
     """`expected` is what an optimizer made of the same weights and the same gradients."""
     runs = [ranks, expected.ranks, *expected.rounded]
     have, want, *rounded = ([step.weights for step in run] for run in runs)
-    compiled = any(step.conditions.compiled_update for step in ranks)
-    allow = (
-        allowance.calibrated_updates if rounded else partial(allowance.followed_updates, compiled)
-    )
+    allow = allowance.calibrated_updates if rounded else partial(allowance.followed_updates, ranks)
     before = [step.before for step in expected.ranks]
     rows = _values(expected.number, "update", have, [want, before, *rounded], allow)
     # A factor of the weight says nothing of its update.

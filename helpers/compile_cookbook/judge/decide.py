@@ -57,7 +57,7 @@ def decide(evidence: Evidence) -> Decision:
         return Decision("mismatch", _wrong_without_compile(evidence, culprit), culprit)
     if obstacle := _obstacle(evidence):
         return Decision("inconclusive", obstacle=obstacle)
-    if eager := [rank for rank, facts in enumerate(subject.ranks) if not facts.compiled_share]:
+    if eager := [r for r, one in enumerate(subject.ranks) if one.gave_up or not one.compiled_share]:
         return Decision("not_compiled", eager_ranks=eager)
     return Decision("pass")
 

@@ -78,12 +78,16 @@ def compare(
     return Comparison(step, rank, kind, name, error, tolerance.allowance, judgeable, problem, scale)
 
 
+def projection(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    """The factor that takes `expected` closest to `actual`, and their distance as they are."""
+    wide, target = _wide(actual.to(expected.device)), _wide(expected)
+    along = (wide * target.conj()).sum().real / target.abs().square().sum()
+    return float(along), rms(wide - target)
+
+
 def _common_factor(actual: Tensor, expected: Tensor, gap: float) -> float | None:
     """The factor that explains nearly all of the difference, if one does."""
     if actual.numel() < 2 or actual.is_complex():
         return None
-    wide, target = _wide(actual.to(expected.device)), _wide(expected)
-    if (energy := float((target * target).sum())) == 0:
-        return None
-    factor = float((wide * target).sum()) / energy
-    return factor if distance(wide, factor * target) < 0.05 * gap else None
+    factor, _ = projection(actual, expected)
+    return factor if distance(actual, factor * _wide(expected)) < 0.05 * gap else None

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.recording import Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
 from ..core.topology import Topology
-from .allowance import Precision, floored_sizes, gap, makes_kernels, sizes_of
+from .allowance import LOW_PRECISION, MARGIN, Precision, floored_sizes, gap, makes_kernels, sizes_of
 from .assemble import assemble, seen_from
 from .compare import Expected, Ranks, Steps, compare_step, compare_updates, reached_by_low_precision
+from .factor import common_factors
 from .measure import pooled_rms
 
 
@@ -64,7 +65,13 @@ def compare_runs(
     for ranks, expected in zip(run, _expectations(control, precision, rounded), strict=False):
         uncalibrated = Expected(expected.number, expected.topology, expected.ranks, precision, 0.0)
         rows += compare_step(ranks, expected) + compare_updates(ranks, uncalibrated)
-    return rows
+    return common_factors(run, control, precision, rounded) + list(map(_close_anyway, rows))
+
+
+def _close_anyway(row: Comparison) -> Comparison:
+    """However far rounding could take it, a tensor that is this close hides no gross fault."""
+    close = 0 < row.error <= LOW_PRECISION.cap / MARGIN and math.isfinite(row.allowance)
+    return replace(row, judgeable=True) if close and row.kind == "gradient" else row
 
 
 def low_precision_names(perturbed: Steps, control: Steps, precision: Precision) -> frozenset[str]:
@@ -87,7 +94,8 @@ def first_unequal_start(run: Steps, control: Steps, precision: Precision) -> str
 
 def same_forward(have: Ranks, want: Ranks, precision: Precision) -> bool:
     """Whether the losses agree closely. Another dropout mask can move a loss by very little."""
-    tolerance = precision.of("loss").floor / 50
+    low = 1e-3 if makes_kernels([have]) else 2e-4
+    tolerance = low if "loss" in precision.low_names else precision.full.floor / 50
     losses = [(a.loss, b.loss) for a, b in zip(have, want, strict=True) if b.loss is not None]
     return bool(losses) and all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in losses)
 

@@ -11,6 +11,7 @@ import os
 import select
 import sys
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from ..core.results import Failure
 from . import failures, scratch
 from . import rank as rank_module
 from .hosted_watch import HostedWatch
-from .processes import adopt_orphans, is_alive, stop_descendants, wait_until
+from .processes import adopt_orphans, die_with_parent, is_alive, stop_descendants, wait_until
 from .protocol import LaunchDirectory, Outcome, Request, python_code
 
 
@@ -45,8 +46,14 @@ def _start(directory: LaunchDirectory, request: Request) -> PContext:
     )
 
 
+def _reap() -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> list[Failure]:
-    running = [rank for rank, process in ranks.items() if is_alive(process)]
+    running = [r for r in ranks if is_alive(ranks[r]) and not directory.has("value", r)]
     for rank in running:
         with suppress(psutil.NoSuchProcess):
             ranks[rank].send_signal(rank_module.STACK_SIGNAL)
@@ -78,34 +85,66 @@ class Agent:
             watch = HostedWatch(directory, request, ranks[0])
             return watch.outcome(lambda: self._wait_for_input(0.02))
         deadline = time.monotonic() + request.timeout
+
+        def peers(*failed: int) -> list[Failure]:
+            others = {rank: process for rank, process in ranks.items() if rank not in failed}
+            return _stacks(directory, others) if request.peer_stacks else []
+
         while True:
             if failures.raised(directory, request.world_size):
                 time.sleep(0.2)  # The rank that caused it may be about to report, or to die.
             gone = [r for r in ranks if not is_alive(ranks[r]) and not directory.has("value", r)]
             if gone:
-                ended = context.wait(timeout=2, period=0.05)
+                raised = failures.raised(directory, request.world_size) * request.peer_stacks
+                others = raised + peers(*gone, *(failure.rank for failure in raised))
+                ended = context.wait(timeout=2, period=0.05)  # This ends the others.
                 codes = {r: f.exitcode for r, f in ended.failures.items()} if ended else {}
-                return Outcome(failures=[failures.death(directory, r, codes.get(r)) for r in gone])
+                deaths = [failures.death(directory, rank, codes.get(rank)) for rank in gone]
+                return Outcome(failures=deaths + others)
             if raised := failures.raised(directory, request.world_size):
-                return Outcome(failures=raised)
+                return Outcome(failures=raised + peers(*(failure.rank for failure in raised)))
             if all(directory.has("value", rank) for rank in ranks):
                 return Outcome()
             if time.monotonic() > deadline:
                 return Outcome(timed_out=True, failures=_stacks(directory, ranks))
             self._wait_for_input(request.poll_seconds)
 
-    def _launch(self, directory: LaunchDirectory) -> None:
-        request = directory.get("request")
+    def _run(self, directory: LaunchDirectory, request: Request) -> Outcome:
         context = _start(directory, request)
         try:
-            outcome = self._watch(directory, request, context)
+            return self._watch(directory, request, context)
         finally:
             stop_descendants(psutil.Process())
             context.close()
-            with suppress(ChildProcessError):
-                while os.waitpid(-1, os.WNOHANG)[0]:
-                    pass
-        directory.put("outcome", outcome)
+            _reap()
+
+    def _run_under_overlay(self, directory: LaunchDirectory, request: Request) -> Outcome:
+        """In a child, because a process cannot leave a user namespace."""
+        assert request.overlay is not None
+        agent = os.getpid()
+        if (child := os.fork()) == 0:
+            try:
+                die_with_parent()
+                adopt_orphans()
+                request.overlay.enter()
+                directory.put("ending", Agent(agent, self.owner)._run(directory, request))
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        try:
+            while not os.waitpid(child, os.WNOHANG)[0]:
+                self._wait_for_input(request.poll_seconds)
+            self._wait_for_input(0)  # The child may have seen the client go first.
+        finally:
+            stop_descendants(psutil.Process())
+            _reap()
+        return directory.get("ending")
+
+    def _launch(self, directory: LaunchDirectory) -> None:
+        request = directory.get("request")
+        run = self._run_under_overlay if request.overlay else self._run
+        directory.put("outcome", run(directory, request))
 
     def serve(self) -> None:
         try:

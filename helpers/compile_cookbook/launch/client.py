@@ -3,7 +3,6 @@
 import atexit
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +19,8 @@ from typing import Any, Self
 import cloudpickle
 import psutil
 
-from ..core.paths import portable
+from ..core.paths import portable, users_line
+from ..core.results import Failure
 from ..core.settings import Settings
 from . import network, scratch
 from .environment import first_gpus, for_ranks
@@ -114,6 +114,12 @@ def _read_log(path: Path) -> str:
         return notice + file.read().decode(errors="replace")
 
 
+def _portable(failure: Failure) -> Failure:
+    where = users_line(failure.story, innermost_first=not failure.exception)
+    summary, story = portable(failure.summary), portable(failure.story)
+    return replace(failure, summary=summary, story=story, where=where)
+
+
 class Running:
     """A launch that an agent has been given."""
 
@@ -145,10 +151,7 @@ class Running:
             )
         outcome: Outcome = directory.get("outcome")
         outcome.logs = [_read_log(directory.file("log", rank)) for rank in ranks]
-        outcome.failures = [
-            replace(failure, summary=portable(failure.summary), story=portable(failure.story))
-            for failure in outcome.failures
-        ]
+        outcome.failures = [_portable(failure) for failure in outcome.failures]
         if not outcome.failures:
             outcome.values = [cloudpickle.loads(directory.get("value", rank)) for rank in ranks]
         return outcome
@@ -192,7 +195,7 @@ class Launcher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        scratch.remove(self.scratch)
 
     def start(
         self,

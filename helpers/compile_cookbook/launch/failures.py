@@ -6,6 +6,7 @@ import signal
 from ..core.results import Failure
 from .protocol import LaunchDirectory
 
+_LAST_LINES = 15
 # What a healthy rank raises when a peer has gone.
 _PEER_LOST = re.compile(r"Connection (closed|reset|refused)|Broken pipe|ncclRemoteError")
 
@@ -15,8 +16,23 @@ def lost_a_peer(failure: Failure) -> bool:
 
 
 def last_words(directory: LaunchDirectory, rank: int) -> str:
-    log_tail = "\n".join(directory.text("log", rank).splitlines()[-20:])
-    return f"{log_tail}\n{directory.text('stack', rank)}".strip()
+    """Its last output and, after a fatal signal, the thread that got it or else the main one."""
+    threads = _threads(directory, rank)
+    current = [thread for thread in threads if thread.startswith("Current")]
+    return "\n\n".join(
+        [*(current or threads)[:1], last_output(directory.text("log", rank))]
+    ).strip()
+
+
+def last_output(log: str) -> str:
+    lines = "\n".join(log.strip().splitlines()[-_LAST_LINES:])
+    return f"Its last output:\n{lines}" if lines else "It printed nothing."
+
+
+def _threads(directory: LaunchDirectory, rank: int) -> list[str]:
+    """The main one first. faulthandler lists it last, and native threads with no frames too."""
+    dump = directory.text("stack", rank)
+    return [thread.strip() for thread in reversed(dump.split("\n\n")) if "File " in thread]
 
 
 def death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Failure:
@@ -33,12 +49,8 @@ def death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Failu
 
 
 def stuck(directory: LaunchDirectory, rank: int) -> Failure:
-    """faulthandler lists the oldest thread last, and native threads with no frames among them."""
-    dump = directory.text("stack", rank)
-    threads = [thread.strip() for thread in dump.split("\n\n") if "File " in thread]
-    return Failure(
-        rank, "was still running", "\n\n".join(reversed(threads)) or "It gave no stack.", "running"
-    )
+    stacks = "\n\n".join(_threads(directory, rank))
+    return Failure(rank, "was still running", stacks or "It gave no stack.", "running")
 
 
 def raised(directory: LaunchDirectory, world_size: int) -> list[Failure]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..core.files import write_atomic
 from ..core.results import Failure
+from .overlay import Overlay
 
 LAUNCHER = "launcher"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -34,6 +35,8 @@ class Request:
     fixed_hashes: bool = False  # Sets of strings are ordered by rank, and alike in every launch.
     variables: Mapping[str, str] = field(default_factory=dict)  # More for the ranks' environment.
     poll_seconds: float = 0.02
+    overlay: Overlay | None = None  # For the ranks to run under.
+    peer_stacks: bool = False  # When a rank fails, also say where the others were.
 
     def environment(self, rank: int, run_id: str) -> dict[str, str]:
         """What torchrun gives a rank on a single node, with every socket on loopback."""

@@ -4,6 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 # Set for a kernel by the command that may have to kill it.
@@ -20,7 +21,17 @@ def make(within: Path | None = None) -> Path:
     return Path(tempfile.mkdtemp(prefix=f"compile-cookbook-{owner()}-", dir=within))
 
 
+def remove(path: Path) -> None:
+    """An overlay's work folder has no permissions, and a script may make folders like it."""
+    for parent, folders, _ in os.walk(path):
+        for folder in (Path(parent, name) for name in folders):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(path, ignore_errors=True)
+
+
 def remove_all(name: str) -> None:
     """`name` is what `owner` gave, or the value of OWNER."""
     for path in Path(tempfile.gettempdir()).glob(f"compile-cookbook-{name}-*"):
-        shutil.rmtree(path, ignore_errors=True)
+        remove(path)

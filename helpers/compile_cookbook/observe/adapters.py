@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -210,6 +211,22 @@ def local_parameters(model: nn.Module) -> dict[str, LocalParameter]:
         for name, parameter in structure.parameters(model).items()
     }
     return {name: _normalized(one) for name, one in (found | in_fsdp1).items()}
+
+
+def data_parallel_ranks(model: nn.Module) -> set[int]:
+    """The ranks over which a wrapper in `model` averages this rank's gradients."""
+    found: set[int] = set()
+    module: Any
+    for module in model.modules():
+        if isinstance(module, DDP | FSDP):
+            found |= set(_ranks(module.process_group))
+        elif isinstance(module, FSDPModule):
+            state = vars(module._get_fsdp_state())
+            for group in state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")]):
+                found |= set(group.mesh_info.mesh.mesh.flatten().tolist() if group else ())
+        elif group := vars(module).get("data_parallel_group"):  # DeepSpeed's engine.
+            found |= set(_ranks(group) if isinstance(group, dist.ProcessGroup) else ())
+    return found
 
 
 def wrapper_layouts(model: nn.Module) -> dict[int, dict[str, Any]]:

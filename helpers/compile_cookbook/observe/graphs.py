@@ -6,24 +6,24 @@ gets one, with or without `no_grad`.
 
 import re
 import sys
-import sysconfig
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from traceback import FrameSummary
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core import torch_private
-from ..core.paths import portable
-from ..core.results import Bucket, GraphBreak, Recompile
+from ..core.paths import is_library, portable, users_line
+from ..core.results import Bucket, GaveUp, GraphBreak, Recompile
 from ..core.seeding import torch_random_state
 from ..launch.rank import report_status
 from . import dynamo
-from .dynamo import CompiledGraph
+from .fx_graph import CompiledGraph
 from .models import Models, live_modules
 
 # A tensor's id, or a module's id and an attribute. Sharding puts gathered weights into a module's
@@ -43,26 +43,40 @@ class Activity:
     took_trainable: bool = False  # Some graph did, whether or not a backward pass followed.
     called_backward: bool = False  # Outside any graph.
     drew_random: bool = False
-    in_optimizer: bool = False
+    in_optimizer: list[CompiledGraph] = field(default_factory=list)
+    parameters: set[str] = field(default_factory=set)  # That went through a graph in training.
 
 
 class GraphWatcher:
-    def __init__(self, on_compile: Callable[[str], None]) -> None:
+    def __init__(self, on_compile: Callable[[CompiledGraph], None]) -> None:
         self.activity = Activity()
         self.updating = False  # An optimizer is applying gradients.
         self.seen: list[CompiledGraph] = []  # Every graph that was compiled, for whatever use.
         self.compiled_parameters: set[str] = set()
         self.uncompiled_steps: list[int] = []
         self.recompiles: list[Recompile] = []
+        self.limits: list[GaveUp] = []  # Every recompile limit that was hit.
+        self.gave_up: GaveUp | None = None  # The first that a training pass of the model hit.
+        self.on_call: list[Callable[[], None]] = []
+        self._limited: list[tuple[CodeType, bool, GaveUp]] = []  # Whether gradients were on.
+        self._trained_code: set[CodeType] = set()
         self._ran: dict[CompiledGraph, None] = {}
         self._attributes: list[tuple[nn.Module, str]] | None = None
         self._recompiles_seen, self._started = 0, False
 
-        def announce(backend: str) -> None:
+        def announce(graph: CompiledGraph) -> None:
             report_status(f"compiling graph {len(self.seen) + 1}")
-            on_compile(backend)
+            on_compile(graph)
 
         dynamo.intercept_compiles(announce, self._wrap)
+        dynamo.on_recompile_limit(self._note_limit)
+
+    def _note_limit(self, code: CodeType, limit: str, guard: str) -> None:
+        defined = portable(f"{code.co_filename}:{code.co_firstlineno}")
+        commented = re.search(r"# (\S+\.py:\d+) in ", guard)
+        where = users_line(guard) or (commented and portable(commented[1])) or defined
+        found = GaveUp(0, code.co_name, limit, _guard(guard).partition("  # ")[0].strip(), where)
+        self._limited.append((code, torch.is_grad_enabled(), found))
 
     def begin_step(self) -> None:
         """A recipe has asked for a batch, so what ran before its first one was a warm-up."""
@@ -74,7 +88,9 @@ class GraphWatcher:
         self._attributes = None
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            self.activity.in_optimizer |= self.updating
+            self.activity.in_optimizer += [graph] * self.updating
+            for listener in self.on_call:
+                listener()
             if not torch.is_grad_enabled():
                 if torch_private.in_compiled_autograd():  # Which runs no hook.
                     self.activity.trained |= {**self.activity.awaiting, graph: set()}
@@ -131,15 +147,20 @@ class GraphWatcher:
             inputs |= {id(parameter) for name, parameter in own if (id(module), name) in inputs}
         used = {name for key, name in names.items() if key in inputs}
         self.compiled_parameters |= used
+        activity.parameters = used
+        self._trained_code |= {g.code for graphs in counted for g, held in graphs.items() if held}
+        while self._limited:
+            code, with_gradients, limit = self._limited.pop(0)
+            self.limits.append(replace(limit, step=number))
+            if (with_gradients and code in self._trained_code) or not self.compiled_parameters:
+                self.gave_up = self.gave_up or self.limits[-1]
         self._ran |= {graph: None for graphs in counted for graph in graphs}
         if not used:
             self.uncompiled_steps.append(number)
         reasons = dynamo.recompile_reasons()
         if not warm_up:
             self.recompiles += [
-                Recompile(
-                    number, function, portable(re.sub(r"^\d+/\d+: ", "", _first_line(reason)))
-                )
+                Recompile(number, function, _guard(reason))
                 for function, reason in reasons[self._recompiles_seen :]
             ]
         self._recompiles_seen = len(reasons)
@@ -181,6 +202,11 @@ def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
+def _guard(reason: str) -> str:
+    guard = re.sub(r"^\d+/\d+: | \(HINT: .*", "", _first_line(reason))
+    return portable(re.sub(" {3,}", "  ", guard))
+
+
 def _explanation(message: str) -> str:
     match = re.search(r"Explanation: (.+)", message)
     text = match[1].strip() if match else _first_line(message)
@@ -189,7 +215,6 @@ def _explanation(message: str) -> str:
 
 def _where(stack: list[FrameSummary]) -> str:
     """The innermost line in a file of the user's, or else the innermost of all."""
-    library = ("-packages/", sysconfig.get_path("stdlib"), "compile_cookbook/", "ipykernel_")
-    own = [frame for frame in stack if not any(part in frame.filename for part in library)]
+    own = [frame for frame in stack if not is_library(frame.filename)]
     places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own or stack))
     return next(places, "an unknown place")

@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 
 from ..core import torch_private
 from ..core.errors import ObserverError
+from ..core.recording import Event
 from ..launch.rank import report_status
 from ..launch.worker import own_rank
 from .adapters import local
@@ -42,6 +43,12 @@ def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in _groups(optimizer) for parameter in group["params"]]
+
+
+def _is_not_finite(loss: Tensor) -> bool:
+    """Reading a value would end a CUDA graph's capture, and cut an XLA graph in two."""
+    capturing = loss.is_cuda and torch.cuda.is_current_stream_capturing()
+    return (loss.is_cpu or (loss.is_cuda and not capturing)) and not loss.isfinite()
 
 
 class OptimizerHooks:
@@ -84,7 +91,9 @@ class OptimizerHooks:
             self._recorder.graphs.activity.called_backward = True
             self._backward_passes += 1
             scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
-            self._losses += [local(scalar.detach()).clone() for scalar in scalars]
+            self._losses += (new := [local(scalar.detach()).clone() for scalar in scalars])
+            if any(_is_not_finite(loss) for loss in new):  # A scaler may skip every such step.
+                self._recorder.store.note(Event.LOSS_NOT_FINITE)
 
     def _watch_deepspeed(self) -> None:
         """ZeRO gives its optimizer flat partitions, so the step is recorded around all of that."""

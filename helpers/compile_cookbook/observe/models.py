@@ -31,6 +31,12 @@ def live_modules() -> list[nn.Module]:
     ]
 
 
+def outermost_modules() -> list[nn.Module]:
+    modules = live_modules()
+    inner = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in inner]
+
+
 def _pipeline_stages() -> dict[int, int]:
     """The stage of each parameter that torch.distributed.pipelining runs, by the parameter's id."""
     pipelining = sys.modules.get("torch.distributed.pipelining")
@@ -69,9 +75,8 @@ class Models:
         if not (wanted := new.keys() - {id(p) for root in self.roots for p in root.parameters()}):
             return
         gc.collect()
-        modules, holders = live_modules(), {}
-        inner = {id(child) for module in modules for child in module.children()}
-        for outermost in (module for module in modules if id(module) not in inner):
+        holders = {}
+        for outermost in outermost_modules():
             if held := [new[id(p)] for p in outermost.parameters() if id(p) in wanted]:
                 bare, root = _around(outermost, wanted)
                 holders[root] = min(held), bare, -len(list(root.modules())), structure.nesting(root)
@@ -102,6 +107,22 @@ class Models:
             layout = replace(one.layout, stage=stages.get(id(one.parameter)), **added)
             found[name] = replace(one, layout=layout)
         return found
+
+    def is_optimized(self, tensor: Tensor) -> bool:
+        """Whether an optimizer that has stepped holds it."""
+        return id(tensor) in self._optimized
+
+    def optimized(self) -> list[Tensor]:
+        return list(self._optimized.values())
+
+    def named_modules(self) -> dict[str, nn.Module]:
+        """By their names in the plain model, which is itself the empty name."""
+        found: dict[int, tuple[str, nn.Module]] = {}
+        for root in self.roots:
+            for prefix, module in structure.plain_modules(root):
+                name = prefix.removesuffix(".") + self._suffixes[id(root)]
+                found.setdefault(id(module), (name, module))
+        return dict(found.values())
 
     def buffers(self, *, saved_only: bool) -> dict[str, Tensor]:
         return {

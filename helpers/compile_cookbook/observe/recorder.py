@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,15 +20,16 @@ from ..core.store import Store
 from ..core.topology import Layout
 from ..core.torch_private import reducer_buckets
 from ..launch.rank import report_status
-from . import checkpoint, flags, structure
+from . import checkpoint, dynamo, flags, structure
 from .adapters import LocalParameter, by_kind, has_values
 from .exchanges import ExchangeWatcher
+from .fx_graph import CompiledGraph
 from .graphs import Activity, GraphWatcher
 from .models import Models
 
 
 @dataclass
-class _OpenStep:
+class OpenStep:
     parameters: dict[str, LocalParameter]  # All of this rank's.
     updated: dict[str, LocalParameter]
     leader: Step | None  # The same step in the run that is followed.
@@ -56,14 +57,23 @@ class Recorder:
         watcher: type[GraphWatcher] = GraphWatcher,
     ) -> None:
         self.store, self.models = Store(scratch, spec.name), Models()
-        self.graphs = watcher(self.store.note_backend)
+        self.on_compile: list[Callable[[CompiledGraph], None]] = []
+        self.on_begin: list[Callable[[OpenStep], None]] = []  # Only a script's steps call these.
+        self.on_end: list[Callable[[int, OpenStep, Activity], None]] = []
+        self.keeps_tensors = True  # Off in the steps that are watched only for what compiles.
+        self.graphs = watcher(self._note_compile)
         self.losses: list[float | None] = []
         self.updates = Counter[str]()  # How often each parameter was updated.
-        self.open: _OpenStep | None = None
+        self.open: OpenStep | None = None
         self.spec, self._rank, self._steps, self._model_size = spec, rank, steps, model_size
         self._exchanges = ExchangeWatcher().__enter__() if spec.watch_exchanges else None
         if not spec.compiled:
-            torch.compiler.set_stance("force_eager")
+            dynamo.force_eager()
+
+    def _note_compile(self, graph: CompiledGraph) -> None:
+        self.store.note_backend(graph.backend)
+        for listener in self.on_compile:
+            listener(graph)
 
     @property
     def number(self) -> int:
@@ -71,7 +81,7 @@ class Recorder:
         return (self._steps.start if self._steps else 1) + len(self.losses)
 
     def _record(self, tensor: Tensor | None, layout: Layout | None = None) -> TensorRecord:
-        if tensor is None:
+        if tensor is None or not self.keeps_tensors:
             return TensorRecord(None, layout or Layout(()))
         return TensorRecord(self.store.put_tensor(tensor), layout or Layout(tuple(tensor.shape)))
 
@@ -88,10 +98,11 @@ class Recorder:
             )
         follow = self.spec.follow and Store(self.store.scratch, self.spec.follow)
         leader = follow.get("step", self._rank, [self.number]) if follow else None
+        leader = leader if self.keeps_tensors else None
         self.models.find(updating or [])
         parameters = self.models.parameters()
         if self._model_size:
-            self.open = _OpenStep(parameters, parameters, leader, {})
+            self.open = OpenStep(parameters, parameters, leader, {})
             return
         ids = set(map(id, updating or []))
         updated = {name: one for name, one in parameters.items() if id(one.parameter) in ids}
@@ -101,7 +112,9 @@ class Recorder:
         trainable = {
             n: p for n, p in others.items() if p.parameter.requires_grad and has_values(p.weight)
         }
-        self.open = _OpenStep(parameters, updated, leader, self._weights(trainable | updated))
+        self.open = OpenStep(parameters, updated, leader, self._weights(trainable | updated))
+        for listener in self.on_begin:
+            listener(self.open)
 
     @torch.no_grad()
     def record_gradients(self, closure_loss: float | None = None) -> None:
@@ -144,7 +157,10 @@ class Recorder:
             random_state=torch_random_state(),
             conditions=self._conditions(step, activity),
         )
-        self.store.put("step", self._rank, number, record)
+        for listener in self.on_end:
+            listener(number, step, activity)
+        if self.keeps_tensors:
+            self.store.put("step", self._rank, number, record)
         self.store.put("facts", self._rank, number, self._facts(step.parameters, names))
         report_status(f"after optimizer step {number}")
         if self._exchanges:
@@ -168,7 +184,7 @@ class Recorder:
             weights[name] = self._record(shard.weight, shard.layout)
         self.store.put("checkpoint", self._rank, number, Checkpoint(number, weights, problem))
 
-    def _conditions(self, step: _OpenStep, activity: Activity) -> Conditions:
+    def _conditions(self, step: OpenStep, activity: Activity) -> Conditions:
         models, seen = self.models, self.graphs.seen
         devices = (one.weight.device for one in step.updated.values())
         device = next(devices, torch.device("cpu"))
@@ -184,10 +200,11 @@ class Recorder:
             memory_budget=torch_private.activation_memory_budget(),
             backends=list(dict.fromkeys(graph.backend for graph in seen)),
             low_precision=max((graph.low_precision for graph in seen), default=""),
-            leaves_autocast=any(graph.leaves_autocast for graph in seen),
             drew_random=activity.drew_random,
             numpy_state=numpy_random_state(),
-            compiled_update=activity.in_optimizer,
+            compiled_update=bool(activity.in_optimizer),
+            low_precision_update=any(graph.low_precision for graph in activity.in_optimizer),
+            seed=torch.initial_seed(),
             collectives=torch_private.collectives_so_far(),
             exchanged_activations=bool(self._exchanges and self._exchanges.exchanged),
         )
@@ -221,6 +238,7 @@ class Recorder:
             losses=self.losses,
             dist_backend=str(dist.get_backend()) if dist.is_initialized() else "",
             optimize_ddp=torch_private.current_optimize_ddp(),
+            gave_up=graphs.gave_up,
         )
 
 

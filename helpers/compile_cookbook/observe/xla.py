@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..core.results import Recompile
+from .fx_graph import CompiledGraph
 from .graphs import Activity, GraphWatcher
 from .models import Models
 
@@ -53,7 +54,7 @@ def _counts() -> tuple[int, int, int]:
 class XlaWatcher(GraphWatcher):
     """A step ran compiled if XLA executed a whole graph in it, and no operation on its own."""
 
-    def __init__(self, on_compile: Callable[[str], None]) -> None:
+    def __init__(self, on_compile: Callable[[CompiledGraph], None]) -> None:
         super().__init__(on_compile)
         self._whole = self._single = 0
         self._before: tuple[int, int, int] | None = None

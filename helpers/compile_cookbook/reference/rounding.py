@@ -1,6 +1,7 @@
 """Making an uncompiled run round differently, to see what rounding alone does to its gradients."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 
 from ..core import torch_private
+
+_MATMUL = re.compile(r"linear|matmul|mm$|einsum|tensordot|attention")
+_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 def _perturbed(tensor: Tensor, roundings: float) -> Tensor:
@@ -37,15 +41,36 @@ def perturb_layers(sign: int) -> None:
 
 
 class PerturbLowPrecision(TorchFunctionMode):
-    """Moves only 16-bit results, to show which gradients depend on one."""
+    """Moves only 16-bit and TF32 results, to show how much each gradient depends on them."""
+
+    def __init__(self, read_flags: Callable[[str], Mapping[str, str]]) -> None:
+        super().__init__()
+        self._read_flags = read_flags
+
+    def _float32_eps(self, name: str, device: str) -> float:
+        """Of the narrower type that a switch lets this float32 operation use, or else 0."""
+        kind = "conv" if name.startswith("conv") else "rnn" if name in ("lstm", "gru") else ""
+        if not (kind := kind or ("matmul" if _MATMUL.search(name) else "")):
+            return 0.0
+        flags = self._read_flags(device)
+        return max((_EPS.get(to, 0.0) for flag, to in flags.items() if kind in flag), default=0.0)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (_is_dense_float(result) and result.element_size() < 4 and args):
+        name = getattr(func, "__name__", "")
+        if type(result) is tuple and result and re.search("attention|lstm|gru", name):
+            return self._moved(func, name, args, result[0]), *result[1:]
+        return self._moved(func, name, args, result)
+
+    def _moved(self, func: Callable[..., Any], name: str, args: Any, result: Any) -> Any:
+        if _is_dense_float(result) and result.dtype == torch.float32:
+            eps = self._float32_eps(name, result.device.type)
+            return _perturbed(result, eps / torch.finfo(result.dtype).eps) if eps else result
+        if not (_is_dense_float(result) and result.element_size() == 2 and args):
             return result
-        if result is args[0] or torch_private.is_view(result):
+        if result is args[0] or (torch_private.is_view(result) and func is not F.linear):
             return result
         narrowed = _is_dense_float(args[0]) and args[0].element_size() >= 4
         computed = result.grad_fn is not None or func in (F.linear, F.embedding, F.conv2d)

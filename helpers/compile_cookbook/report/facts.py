@@ -3,6 +3,15 @@
 from collections.abc import Callable
 
 from ..core.results import RankFacts, ResultData
+from . import cause
+from .wording import count
+
+
+def outcome(result: ResultData) -> str:
+    """Such as `pass, with 1 warning`."""
+    return result.verdict + f", with {count(len(result.warnings), 'warning')}" * bool(
+        result.warnings
+    )
 
 
 def setup(result: ResultData) -> str:
@@ -14,11 +23,11 @@ def setup(result: ResultData) -> str:
         f"{result.backend}{mode}",
         f"optimize_ddp={result.optimize_ddp}",
         result.precision,
-        _count(result.steps, "step"),
+        count(result.steps, "step"),
         f"torch {result.versions.get('torch', 'unknown')}",
     ]
     if result.device == "unknown":
-        parts = [_count(result.world_size, "rank"), parts[1], parts[-1]]
+        parts = [count(result.world_size, "rank"), parts[1], parts[-1]]
     return ", ".join(part for part in parts if part != "unknown")
 
 
@@ -29,15 +38,11 @@ def _per_rank(result: ResultData, describe: Callable[[RankFacts], str]) -> str:
     return "; ".join(f"rank {rank}: {text}" for rank, text in enumerate(texts))
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _compiled(facts: RankFacts) -> str:
     return (
-        f"{_count(facts.graphs, 'graph')} with {facts.compiled_share:.0%} of the parameters, "
-        f"{_count(len(facts.breaks), 'break')}, "
-        f"{_count(len(facts.recompiles), 'recompile')} after step 1"
+        f"{count(facts.graphs, 'graph')} with {facts.compiled_share:.0%} of the parameters, "
+        f"{count(len(facts.breaks), 'break')}, "
+        f"{count(len(facts.recompiles), 'recompile')} after step 1"
     )
 
 
@@ -72,13 +77,25 @@ def summary(result: ResultData) -> dict[str, str]:
 
 
 def advice(result: ResultData) -> dict[str, str]:
-    lines = {"Fix": result.fix, "See": result.troubleshooting}
+    found = result.cause
+    part = found and f"{found.part}. It {'; '.join(cause.trials(found))}.".removesuffix(" It .")
+    lines = {"Part": part, "Fix": result.fix, "See": result.troubleshooting}
     return {label: text for label, text in lines.items() if text}
 
 
+def warnings(result: ResultData) -> list[tuple[str, str]]:
+    lines = ((w.message, w.fix, w.troubleshooting) for w in result.warnings)
+    return [pair for texts in lines for pair in zip(("Warning", "Fix", "See"), texts, strict=True)]
+
+
+def files(result: ResultData) -> dict[str, str]:
+    return {"Files": cause.files(result.files)} if result.files else {}
+
+
 def labelled_lines(result: ResultData) -> list[tuple[str, str]]:
-    lines = {**summary(result), "Run": setup(result), **advice(result)}
-    return [*lines.items(), *(("Note", note) for note in result.notes)]
+    lines = {**summary(result), "Run": setup(result), **files(result)}
+    notes = (("Note", note) for note in result.notes)
+    return [*advice(result).items(), *warnings(result), *lines.items(), *notes]
 
 
 def compiler_events(result: ResultData) -> list[str]:

@@ -6,7 +6,7 @@ Text takes the page's colour, and lines and backgrounds are translucent grey.
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from . import facts, plot, timing_plots, timing_tables
+from . import cause, facts, plot, timing_plots, timing_tables
 
 
 def _inert(value: object) -> Markup:
@@ -24,7 +24,8 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"facts": facts, "plot": plot, "plots": timing_plots, "tables": timing_tables}
+_templates.globals |= {"cause": cause, "facts": facts, "plot": plot}
+_templates.globals |= {"plots": timing_plots, "tables": timing_tables}
 
 
 def render(template: str, **values: object) -> str:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..core import migrations, serialize
-from ..core.files import safe_stem, write_atomic, write_new
+from ..core.files import safe_stem, write_new
 from ..core.recording import Conditions
 from ..core.results import Note, Remark, ResultData
 from ..core.settings import Settings
 from ..core.timings import FOLDER, TimingData
 from ..judge.decide import Decision, Evidence, worst_by_step
-from . import html, text, wording
+from . import facts, html, text, wording
 from .buckets import BucketTable
 
 _ERROR_WORDS = 8
@@ -23,7 +23,7 @@ class Result(ResultData):
     """One check. It displays as a report, and `print` gives `name: verdict`."""
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.verdict}"
+        return f"{self.name}: {facts.outcome(self)}"
 
     def __repr__(self) -> str:
         return text.result(self)
@@ -62,7 +62,7 @@ class Result(ResultData):
         for label, log in self.logs.items():
             if log:
                 (directory / "logs").mkdir(exist_ok=True)
-                write_atomic(directory / "logs" / f"{path.stem}.{label}.log", log.encode())
+                write_new(directory / "logs" / f"{path.stem}.{label}.log", log.encode())
         return path
 
     @classmethod
@@ -96,6 +96,12 @@ def _save(found: Result | Timing, directory: Path) -> Path:
     return write_new(directory / f"{stem}.json", found.to_json().encode())
 
 
+def save_with_page(result: Result, directory: Path) -> None:
+    """The JSON and the logs, and beside them the report as a page of its own."""
+    page = html.render("page.html", result=result, alone=True)
+    write_new(result.save(directory).with_suffix(".html"), page.encode())
+
+
 def new_result(settings: Settings, **values: Any) -> Result:
     """Takes each field that `values` lack from the setting of that name."""
     shared = (item.name for item in fields(Result) if hasattr(settings, item.name))
@@ -127,9 +133,9 @@ def with_verdict(result: Result, decision: Decision, evidence: Evidence, timeout
         float32_flags=dict(seen.float32_flags),
     )
     notes = [
-        Remark(Note.UNCOMPILED_STEPS, rank=rank, steps=facts.uncompiled_steps)
-        for rank, facts in enumerate(subject.ranks)
-        if facts.compiled_share and facts.uncompiled_steps
+        Remark(Note.UNCOMPILED_STEPS, rank=rank, steps=one.uncompiled_steps)
+        for rank, one in enumerate(subject.ranks)
+        if one.compiled_share and one.uncompiled_steps and not one.gave_up
     ]
     if seen.tf32:
         flags = (f"{to} in {name}" for name, to in seen.float32_flags.items() if to != "ieee")

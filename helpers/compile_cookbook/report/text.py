@@ -4,7 +4,7 @@ import textwrap
 
 from ..core.results import ResultData
 from ..core.timings import TimingData
-from . import facts, timing_tables
+from . import cause, facts, timing_tables
 
 _STORY_LINES = 25
 _EVENTS = 20
@@ -26,6 +26,7 @@ def result(result: ResultData) -> str:
     # A terminal is the only place where a script's are seen.
     if result.arguments is not None or result.verdict == "not_compiled":
         lines += events(result)
+    lines += [f"{label}: {text}" for label, text in facts.files(result).items()]
     lines += [f"Note: {note}" for note in result.notes]
     for failure in result.failures if result.verdict == "timeout" else result.failures[:1]:
         story = failure.story.splitlines()
@@ -35,7 +36,10 @@ def result(result: ResultData) -> str:
             f"{failure.who.capitalize()}:",
             *(f"  {line}" for line in shown or [failure.summary]),
         ]
-    lines += [f"{label}: {text}" for label, text in facts.advice(result).items()]
+    if block := cause.upstream_report(result):
+        lines += ["For a report to PyTorch:", block]
+    advice = [*facts.advice(result).items(), *facts.warnings(result)]
+    lines += [f"{label}: {text}" for label, text in advice]
     return f"{result}\n" + textwrap.indent("\n".join(lines), "  ")
 
 

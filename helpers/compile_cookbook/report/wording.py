@@ -1,17 +1,19 @@
 """The sentences of a verdict and of its notes, which the judge and the checks give as kinds."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from ..core.results import (
     LAUNCHER_RANK,
     CheckpointFault,
     Comparison,
     Failure,
+    GaveUp,
     Note,
     Obstacle,
     Problem,
     Remark,
+    WarningKind,
 )
 from ..judge.decide import Decision, Evidence
 
@@ -21,6 +23,14 @@ SHARDS_FIT = "has the plain model's keys, and its shards make up the trained wei
 
 def listed(numbers: Iterable[int]) -> str:
     return ", ".join(map(str, numbers))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -59,9 +69,25 @@ def _swamped(row: Comparison, has_reference: bool) -> str:
 def _not_repeatable(row: Comparison | None) -> str:
     how = f"first in {_tensor(row)} at step {row.step}" if row else "and the second stopped early"
     return (
-        f"Two runs without compile disagree with each other, {how}. The script draws from "
-        f"something that cannot be seeded from outside, or reads what an earlier run wrote."
+        f"Two runs without compile disagree with each other, {how}, so compile cannot be "
+        f"judged. Look for a draw that cannot be seeded from outside, a clock, or an operation "
+        f"that is not deterministic."
     )
+
+
+def _unequal_start(name: str, other_seed: bool) -> str:
+    why = (
+        "The script gave torch another seed in each. Give it a fixed one."
+        if other_seed
+        else "torch had the same seed in both. Look for a tensor that is never initialised, or a "
+        "generator that is seeded elsewhere."
+    )
+    return f"The two runs did not start from the same weights ({name}). {why}"
+
+
+def _limit(found: GaveUp) -> str:
+    guard = f", on the guard {found.guard}" if found.guard else ""
+    return f"at step {found.step}, {found.function} hit {found.limit}{guard} ({found.where})"
 
 
 def _wider(steps: list[int]) -> str:
@@ -94,13 +120,13 @@ _PARTED = (
     "gradient scaler skips a step in only one of them. "
 )
 # A text is formatted with the remark's facts, and a function is called with them.
-SENTENCES: dict[Obstacle | Note | CheckpointFault, str | Callable[..., str]] = {
+SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[..., str]] = {
     Obstacle.OBSERVER_FAILED: lambda failure: (
         f"The script's steps could not be recorded: {error_line(failure).partition(': ')[2]}."
     ),
     Obstacle.RUNS_ONLY_ONCE: lambda failure: (
-        f"The script's first run went well, and later ones failed with compile and without, as "
-        f"when it refuses what an earlier run wrote. The second {what_happened(failure)}."
+        f"The script's first run went well, and later ones failed with compile and without. "
+        f"The second {what_happened(failure)}."
     ),
     Obstacle.TOO_FEW_STEPS: "Rank {rank} recorded {recorded} of {steps} steps; call "
     "job.record(model, loss) after every optimizer step.",
@@ -111,9 +137,13 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault, str | Callable[..., str]] = {
     Obstacle.OTHER_PARAMETERS: "At optimizer step {step} the runs stepped different parameters, as "
     "when optimizers step from hooks in the backward pass, which compile reorders.",
     Obstacle.SKIPPED_STEP: _PARTED + "Lower the scaler's init_scale, and check again.",
-    Obstacle.UNEQUAL_START: "The two runs did not start from the same weights ({name}). The script "
-    "seeds from something that changes, such as the time, or resumes from what the first run "
-    "wrote.",
+    Obstacle.UNEQUAL_START: _unequal_start,
+    Obstacle.UNINITIALISED: lambda names: (
+        f"Nothing initialised {some(names)} after to_empty, so a real run computes with whatever "
+        f"was in memory."
+    ),
+    Obstacle.STILL_RECOMPILING: "The script was still recompiling {recompile.function} at step "
+    "{recompile.step}, when its time ran short: {recompile.reason}. Raise the timeout.",
     Obstacle.NOT_REPEATABLE: _not_repeatable,
     Obstacle.OTHER_RANDOM_NUMBERS: "The runs differ from the forward pass on, where the model "
     "draws random numbers that compiled code need not draw as eager does. Turn that randomness "
@@ -166,7 +196,9 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault, str | Callable[..., str]] = {
     "the same global batch. Without compile, each operation runs on its own, on a single device.",
     Note.ENDED_EARLY: "The script ended after {steps} optimizer steps.",
     Note.STEPS_LEFT_OUT: _PARTED + "Only the steps before it were compared.",
-    Note.SAME_LOSS: "Every rank has the same loss, as if they all read the same batches.",
+    Note.WATCHED_LONGER: "To see whether compilation settles, the run as written went on to step "
+    "{steps}. The numbers of the further steps were not compared.",
+    Note.LIMIT_ELSEWHERE: lambda found: f"Outside the model's training pass, {_limit(found)}.",
     Note.NO_REFERENCE: "Not checked: there is no one-process reference, so a fault that both runs "
     "share and that keeps the replicas equal passes, such as a sum in place of a mean. Each rank "
     "was seeded from outside, and the compiled run's optimizer was given the uncompiled run's "
@@ -200,7 +232,11 @@ def reason(decision: Decision, evidence: Evidence, timeout: float) -> str:
     if decision.verdict == "error":
         first, context = decision.failures[0], "With or without" if too else "Only with"
         return f"{context} compile, {first.who} {what_happened(first)}."
-    if eager := decision.eager_ranks:
+    if (eager := decision.eager_ranks) and (gave_up := ranks[eager[0]].gave_up):
+        if gave_up.limit:
+            return f"Compile gave up on {_ranks(eager)}: {_limit(gave_up)}. The rest runs eagerly."
+        return f"The model ran compiled at first, and eagerly from step {gave_up.step} on."
+    if eager:
         helpers = any(ranks[rank].graphs for rank in eager)
         what = "no graph that holds the model's parameters" if helpers else "no compiled graph"
         return f"The numbers agree, but {what} ran in the training steps on {_ranks(eager)}."

@@ -5,17 +5,22 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..core.recording import Conditions
-from ..core.results import Note, Remark
+from ..core.recording import Conditions, Event, Recording
+from ..core.results import TROUBLESHOOTING, Note, Remark
 from ..diagnose import faults
-from ..judge.decide import Evidence, decide
+from ..judge.decide import Evidence
+from ..judge.warnings import find_warnings, names_in_doubt
 from ..launch.client import Launcher
 from ..launch.machine import Machine, versions
+from ..report import cause
 from ..report.progress import progress
-from ..report.result import Result, new_result, with_notes, with_verdict
+from ..report.result import Result, new_result, save_with_page, with_notes, with_verdict
+from ..report.warnings import warning
 from .inquiry import investigate
+from .narrowing import Diagnosis, diagnose
 from .request import STEPS, TIMEOUT, WORLD_SIZE, ScriptRequest
 from .runs import Runs
+from .second_opinions import second_opinions
 
 
 def check_script(
@@ -25,14 +30,18 @@ def check_script(
     world_size: int = WORLD_SIZE,
     steps: int = STEPS,
     timeout: float = TIMEOUT,
+    out: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Run an unmodified training script as torchrun would, without compile and as written.
 
-    It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. It runs
-    more than once, so whatever it writes is written more than once. A request that cannot be run
-    raises UsageError, and anything else is in the result's `verdict`.
+    It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. Existing
+    files are protected, and the new files of the run as written stay. `out` is a folder for the
+    JSON, an HTML report and the logs. A request that cannot be run raises UsageError, and anything
+    else is in the result's `verdict` and `warnings`.
     """
-    request = ScriptRequest.of(script, args, world_size=world_size, steps=steps, timeout=timeout)
+    request = ScriptRequest.of(
+        script, args, world_size=world_size, steps=steps, timeout=timeout, out=out
+    )
     return run_request(request)
 
 
@@ -45,16 +54,48 @@ def run_request(request: ScriptRequest, *, new_interpreters: bool = True) -> Res
         progress(request.path.name) as on_status,
     ):
         runs = Runs(request, launcher, machine.cores, on_status)
-        found = investigate(runs)
-        evidence, decision = found.evidence, decide(found.evidence)
-        fault = faults.recognise(decision, evidence, same_forward=found.same_forward)
-    result = with_verdict(
-        _described(request, evidence, machine), decision, evidence, settings.timeout
-    )
+        found = second_opinions(runs, investigate(runs))
+        evidence, diagnosis = found.evidence, diagnose(runs, found)
+        warnings = find_warnings(diagnosis.decision, evidence, _with_plain_names(runs, evidence))
+        files = runs.keep_files()
+    described = _described(request, evidence, machine)
+    result = with_verdict(described, diagnosis.decision, evidence, settings.timeout)
     result = with_notes(result, [*found.notes, *_notes(evidence, settings.steps)])
-    if fault:
-        result.fix, result.troubleshooting = fault.fix, f"{faults.PAGE}#{fault.entry}"
-    return replace(result, seconds=round(time.monotonic() - started, 1), logs=runs.logs)
+    result = replace(
+        _with_diagnosis(result, diagnosis, evidence),
+        warnings=list(map(warning, warnings)),
+        files=files,
+        seconds=round(time.monotonic() - started, 1),
+        logs=runs.logs,
+    )
+    result.failures = result.failures or runs.last_output
+    if request.out:
+        save_with_page(result, request.out)
+    return result
+
+
+def _with_plain_names(runs: Runs, evidence: Evidence) -> Recording | None:
+    if not (evidence.control and names_in_doubt(evidence.control)):
+        return None
+    return runs.following("with plain names", audit=True, plain_names=True)
+
+
+def _with_diagnosis(result: Result, diagnosis: Diagnosis, evidence: Evidence) -> Result:
+    fault, failures, more = diagnosis.fault, diagnosis.decision.failures, []
+    if said := faults.out_of_step(failures):
+        more.append(cause.out_of_step(said))
+    if said or result.verdict == "timeout":
+        run = evidence.subject if evidence.subject.failures else evidence.control
+        more.append(cause.whereabouts(failures, run.ranks if run else []))
+    if diagnosis.cause:
+        more.append(cause.location(diagnosis.cause))
+    return replace(
+        result,
+        reason=" ".join(filter(None, [result.reason, *more])),
+        cause=diagnosis.cause,
+        fix=cause.fix(diagnosis.cause, fault.fix if fault else None),
+        troubleshooting=f"{TROUBLESHOOTING}#{fault.entry}" if fault else None,
+    )
 
 
 def _described(request: ScriptRequest, evidence: Evidence, machine: Machine) -> Result:
@@ -87,12 +128,14 @@ def _described(request: ScriptRequest, evidence: Evidence, machine: Machine) -> 
 def _notes(evidence: Evidence, asked: int) -> Iterator[Remark]:
     if not (any(evidence.steps) and evidence.control):
         return
-    first, *others = evidence.subject.ranks
+    subject = evidence.subject
     if (taken := len(evidence.control.steps)) < asked:
         yield Remark(Note.ENDED_EARLY, steps=taken)
-    replicated = first.uses_ddp and any(row.kind == "replica" for row in evidence.comparisons)
-    if replicated and any(first.losses) and all(f.losses == first.losses for f in others):
-        yield Remark(Note.SAME_LOSS)
-    if any(step.conditions.drew_random for ranks in evidence.subject.steps for step in ranks):
+    if (watched := len(subject.ranks[0].losses)) > len(subject.steps):
+        yield Remark(Note.WATCHED_LONGER, steps=watched)
+    limits = [limit for compilation in subject.compilations for limit in compilation.limits]
+    if limits and not any(facts.gave_up for facts in subject.ranks):
+        yield Remark(Note.LIMIT_ELSEWHERE, found=limits[0])
+    if Event.FALLBACK_RANDOM in subject.events:
         yield Remark(Note.FALLBACK_RANDOM)
     yield Remark(Note.NO_REFERENCE)

@@ -5,8 +5,9 @@ from functools import partial
 
 from ..core.recording import Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
+from ..diagnose.faults import Fault
 from ..judge import runs as judge
-from ..judge.allowance import Precision, against_control, between_ranks
+from ..judge.allowance import Precision, against_control, between_ranks, coarsest_rounding
 from ..judge.compare import has_signal
 from ..judge.decide import Evidence, first_finding
 from ..judge.replicas import Steps, compare_replicas
@@ -21,6 +22,7 @@ class Findings:
     evidence: Evidence
     notes: list[Remark] = field(default_factory=list)
     same_forward: bool = False  # At the first finding.
+    fault: Fault | None = None  # If a second opinion has shown it.
 
 
 @dataclass(frozen=True)
@@ -34,26 +36,42 @@ class _Parity:
 
 
 def investigate(runs: Runs) -> Findings:
-    found = _attempt(runs, dropout=True)
+    found = _attempt(runs)
     if (obstacle := found.evidence.obstacle) and obstacle.kind is Obstacle.OTHER_RANDOM_NUMBERS:
-        found = _attempt(runs, dropout=False)
+        found = _attempt(runs, dropout=False, fallback_random="always")
         return replace(found, notes=[*found.notes, Remark(Note.DROPOUT_OFF)])
     return found
 
 
-def _attempt(runs: Runs, *, dropout: bool) -> Findings:
-    control = runs.control(dropout=dropout)
+def _attempt(runs: Runs, **changes: object) -> Findings:
+    control = runs.control(**changes)
     if control.timed_out:
         return Findings(Evidence(Recording(), control))
-    subject = runs.following("as written", compiled=True)
+    subject = runs.as_written()
     if not subject.failures:
-        return _compare(runs, subject, control)
-    again = None if control.failures else runs.following("without compile again")
-    once = Remark(Obstacle.RUNS_ONLY_ONCE, failure=subject.failures[0])
-    return Findings(Evidence(subject, control, obstacle=once if again and again.failures else None))
+        return compare(runs, subject, control)
+    if control.failures:
+        return Findings(Evidence(subject, control))
+    failed_at = 1 + max(len(facts.losses) for facts in subject.ranks)
+    again = runs.following("without compile again", run_to=failed_at)
+    if again.failures and len(again.steps) < len(control.steps):
+        once = Remark(Obstacle.RUNS_ONLY_ONCE, failure=subject.failures[0])
+        return Findings(Evidence(subject, control, obstacle=once))
+    # It may have failed in a step that only a run that was still recompiling had reached.
+    return Findings(Evidence(subject, replace(control, failures=again.failures)))
 
 
-def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
+def _unjudgeable(subject: Recording, control: Recording) -> Remark | None:
+    if names := next((audit.uninitialised for audit in control.audits if audit.uninitialised), ()):
+        return Remark(Obstacle.UNINITIALISED, names=names)
+    for facts, compilation in zip(subject.ranks, subject.compilations, strict=True):
+        last = facts.recompiles[-1] if facts.recompiles else None
+        if compilation.out_of_time and last and last.step >= len(facts.losses) - 1:
+            return Remark(Obstacle.STILL_RECOMPILING, recompile=last)
+    return None
+
+
+def compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
     aligned = judge.align(subject, control)
     evidence = Evidence(subject, control, steps=[aligned.steps] * len(control.ranks))
     if control.failures:
@@ -79,7 +97,7 @@ def _compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
         evidence,
         comparisons=parity.rows + replicas,
         control_comparisons=control_replicas,
-        obstacle=parity.obstacle or obstacle,
+        obstacle=_unjudgeable(subject, control) or parity.obstacle or obstacle,
     )
     return Findings(evidence, notes + parity.notes, parity.same_forward)
 
@@ -99,34 +117,39 @@ def _replicas(
 def _parity(runs: Runs, subject: Steps, control: Steps, wrong_anyway: bool) -> _Parity:
     precision = against_control(subject)
     if name := judge.first_unequal_start(subject, control, precision):
-        return _Parity(obstacle=Remark(Obstacle.UNEQUAL_START, name=name))
+        seeds = [[step.conditions.seed for step in run[0]] for run in (subject, control)]
+        other_seed = seeds[0] != seeds[1]
+        return _Parity(obstacle=Remark(Obstacle.UNEQUAL_START, name=name, other_seed=other_seed))
+    calibration: list[Steps] = []
     rows = judge.compare_runs(subject, control, precision)
     if first_finding(rows) and wrong_anyway:
         return _Parity()
-    if first_finding(rows) and any(step.conditions.low_precision for step in subject[-1]):
-        perturbed = runs.following("finding what bf16 reaches", low_precision_noise=True)
+    if first_finding(rows) and coarsest_rounding(subject):
+        perturbed = runs.following("calibrating low precision", low_precision_noise=True)
         if len(perturbed.steps) < len(control):
             return _Parity(obstacle=Remark(Obstacle.NOT_REPEATABLE, row=None))
         precision = replace(
             precision, low_names=judge.low_precision_names(perturbed.steps, control, precision)
         )
-        rows = judge.compare_runs(subject, control, precision)
+        calibration.append(perturbed.steps)
+        rows = judge.compare_runs(subject, control, precision, calibration)
     if first_finding(rows):
-        return _explain(
-            _rule_out_chance(runs, subject, control, precision), subject, control, precision
-        )
+        parity = _rule_out_chance(runs, subject, control, precision, calibration)
+        return _explain(parity, subject, control, precision)
     return _Parity(rows, None if any(map(has_signal, control)) else Remark(Obstacle.NO_GRADIENTS))
 
 
-def _rule_out_chance(runs: Runs, subject: Steps, control: Steps, precision: Precision) -> _Parity:
+def _rule_out_chance(
+    runs: Runs, subject: Steps, control: Steps, precision: Precision, calibration: list[Steps]
+) -> _Parity:
     """Before compile is blamed: does the script repeat itself, and what does rounding do to it?"""
     rounded = [runs.following("without compile again").steps]
-    differs = first_finding(judge.compare_runs(rounded[0], control, precision))
+    differs = first_finding(judge.compare_runs(rounded[0], control, precision, calibration))
     if differs or len(rounded[0]) < len(control):
         return _Parity(obstacle=Remark(Obstacle.NOT_REPEATABLE, row=differs))
     for sign in (1, -1):
         rounded.append(runs.following("with other rounding", rounding_noise=sign).steps)
-        rows = judge.compare_runs(subject, control, precision, rounded)
+        rows = judge.compare_runs(subject, control, precision, calibration + rounded)
         if not (culprit := first_finding(rows)):
             return _Parity(rows, notes=[Remark(Note.WIDER_ALLOWANCE, steps=[])])
         if any(row.problem or row.error > _GROSS for row in rows if row.step == culprit.step):

@@ -1,23 +1,32 @@
 """A rank of a script's run: what is changed in it from outside, and the script itself."""
 
 import random
+from collections.abc import Callable
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from ..core import torch_private
-from ..core.recording import RunSpec
+from ..core.recording import Event, RunSpec
 from ..core.seeding import seed_all
 from ..core.store import Store
 from ..launch.as_main import run_as_main
-from ..launch.rank import finish
 from ..launch.worker import own_rank
+from ..observe.audit import Auditor
+from ..observe.audit.parameters import mark_empty_tensors
+from ..observe.compilation import CompilationWatcher
+from ..observe.flags import read_flags
+from ..observe.fx_graph import CompiledGraph
 from ..observe.hooks import OptimizerHooks
+from ..observe.probes import Probes
 from ..observe.recorder import Recorder
 from ..reference import rounding
-from . import file_stores
+from . import changes
+from .files import patches
+from .files.protection import Layer
 from .request import ScriptRequest
+from .stopping import Stopper
 
 
 def _seed(rank: int) -> None:
@@ -32,21 +41,48 @@ def _no_dropout(input: torch.Tensor, *args: object, **kwargs: object) -> torch.T
     return input
 
 
-def run_on_rank(request: ScriptRequest, spec: RunSpec, store: Store) -> None:
-    def after_step(hooks: OptimizerHooks) -> None:
-        if hooks.has_seen(request.settings.steps):
-            finish()
-
-    torch_private.configure_compiler(optimize_ddp=None, fallback_random=True)
+def _perturb(spec: RunSpec) -> None:
     if spec.rounding_noise:
         rounding.perturb_layers(spec.rounding_noise)
     if spec.low_precision_noise:
-        rounding.PerturbLowPrecision().__enter__()
+        rounding.PerturbLowPrecision(read_flags).__enter__()
     if not spec.dropout:
         names = ("dropout", "dropout1d", "dropout2d", "dropout3d")
         vars(F).update(dict.fromkeys(names, _no_dropout))
-    file_stores.note(store)
+
+
+def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
+    """Returns what to call before a backward pass. Under autocast, eager narrows that one too."""
+    found: list[CompiledGraph] = []
+
+    def before_compile(graph: CompiledGraph) -> None:
+        if graph.float32_matmul and torch_private.backward_follows_autocast():
+            found.extend([graph] * (graph.backend != "eager"))
+
+    def before_backward() -> None:
+        if found and not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            recorder.store.note(Event.FLOAT32_REGION)
+
+    recorder.on_compile.append(before_compile)
+    return before_backward
+
+
+def run_on_rank(request: ScriptRequest, spec: RunSpec, store: Store, layer: Layer) -> None:
+    patches.install(layer.view(), alone=layer.protection() == "python")
+    _perturb(spec)
+    mark_empty_tensors()
     recorder = Recorder(spec, store.scratch, own_rank())
-    OptimizerHooks(recorder, after_step=after_step).install()
+    changes.apply_change(recorder)
+    changes.draw_as_eager(recorder)
+    if spec.audit:
+        Auditor(recorder)
+    if spec.probe_step:
+        Probes(recorder)
+    stopper = Stopper(request, recorder, CompilationWatcher(recorder))
+    before_backward = _watch_float32_regions(recorder)
+    OptimizerHooks(
+        recorder, before_backward=before_backward, after_step=stopper.after_step
+    ).install()
     _seed(own_rank())
     run_as_main(request.path, request.argv)
+    stopper.script_ended()

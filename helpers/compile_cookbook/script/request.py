@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ..core.errors import UsageError
-from ..core.settings import Settings
+from ..core.settings import Settings, writable_directory
 
 WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 600.0
 
@@ -18,12 +18,15 @@ class ScriptRequest:
     path: Path
     argv: list[str]
     settings: Settings
+    out: Path | None = None
 
     @classmethod
     def of(
         cls,
         script: str | os.PathLike[str],
         args: Sequence[object],
+        *,
+        out: str | os.PathLike[str] | None = None,
         **parameters: object,
     ) -> Self:
         if isinstance(args, str | bytes):
@@ -42,4 +45,5 @@ class ScriptRequest:
             line = f", line {n}" if (n := getattr(error, "lineno", None)) else ""
             message = getattr(error, "msg", error)
             raise UsageError(f"{given}{line}: SyntaxError: {message}") from None
-        return cls(Path(given).absolute(), [given, *map(str, args)], settings)
+        folder = None if out is None else writable_directory("--out", os.fspath(out))
+        return cls(Path(given).absolute(), [given, *map(str, args)], settings, folder)

@@ -1,0 +1,94 @@
+"""Finding gradients that are the expected ones times a factor, under the noise of low precision.
+
+Rounding errors have no direction, so along the gradient itself they nearly cancel. A factor that
+is far smaller than a tensor's allowance stands out there.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..core.results import Comparison
+from .allowance import MARGIN, Precision, sizes_of
+from .assemble import Whole, assemble, seen_from
+from .compare import Ranks, Steps
+from .measure import pooled_rms, projection, relative
+
+TYPICAL = "the median parameter"
+_ENOUGH_ELEMENTS = 64  # For one tensor's errors to cancel by themselves.
+
+
+@dataclass(frozen=True)
+class _Sample:
+    step: int
+    excess: float  # The factor, less 1.
+    noise: float  # How large the calibration's is.
+
+
+def _gradients(ranks: Ranks) -> dict[str, Whole]:
+    copies = assemble([step.gradients for step in ranks])
+    return {name: one for name, one in seen_from(0, copies).items() if one.covered}
+
+
+def _excess(have: Whole | None, want: Whole) -> tuple[float, float] | None:
+    """The factor less 1, and the relative error."""
+    actual, expected = have.load() if have else None, want.load()
+    if actual is None or expected is None or actual.shape != expected.shape:
+        return None
+    factor, gap = projection(actual, expected)
+    return (factor - 1, relative(gap, want.rms)) if math.isfinite(factor) else None
+
+
+def _samples(
+    step: int, have: Ranks, want: Ranks, rounded: Sequence[Ranks], precision: Precision
+) -> Iterator[tuple[object, _Sample]]:
+    """For each large tensor, and for the median tensor of all that this step updates."""
+    actual, expected, others = _gradients(have), _gradients(want), list(map(_gradients, rounded))
+    sizes = sizes_of(expected)
+    least = precision.low.least_size * pooled_rms(sizes.values())
+    excesses: dict[str, list[float]] = {}
+    for name, (size, numel) in sizes.items():
+        if name not in precision.low_names or not size > least:  # Perhaps only noise.
+            continue
+        found = [_excess(run.get(name), expected[name]) for run in (actual, *others)]
+        if len(pairs := list(filter(None, found))) == len(found):
+            excesses[name] = [excess for excess, _ in pairs]
+            # A gradient may have few directions, however many elements it has.
+            noise = max(max(abs(excess), error / MARGIN) for excess, error in pairs[1:])
+            if numel >= _ENOUGH_ELEMENTS:
+                yield name, _Sample(step, pairs[0][0], noise)
+    if len(excesses) > 1:
+        own, *noises = map(statistics.median, zip(*excesses.values(), strict=True))
+        yield frozenset(expected), _Sample(step, own, max(map(abs, noises)))
+
+
+def _finding(name: str, samples: list[_Sample], floor: float) -> Comparison | None:
+    """A factor that all steps share, or one far beyond the noise in a single step."""
+    noise = math.sqrt(statistics.fmean(sample.noise**2 for sample in samples))
+    tests = [(sample.step, sample.excess, MARGIN * noise) for sample in samples]
+    if len({sample.excess > 0 for sample in samples}) == 1:
+        typical = statistics.median(sample.excess for sample in samples)
+        tests.insert(0, (samples[0].step, typical, MARGIN * noise / math.sqrt(len(samples))))
+    for step, excess, limit in tests:
+        if abs(excess) > (allowed := max(floor, limit)):
+            scale = round(1 + excess, 3)
+            return Comparison(step, 0, "gradient", name, abs(excess), allowed, scale=scale)
+    return None
+
+
+def common_factors(
+    run: Steps, control: Steps, precision: Precision, rounded: Sequence[Steps]
+) -> list[Comparison]:
+    """Only findings. One scalar that is rounded twice, such as a clipping norm, is allowed."""
+    series: defaultdict[object, list[_Sample]] = defaultdict(list)
+    for index, (have, want) in enumerate(zip(run, control, strict=False)):
+        if precision.low_names and (others := [s[index] for s in rounded if index < len(s)]):
+            for key, sample in _samples(index + 1, have, want, others, precision):
+                series[key].append(sample)
+    found = (
+        _finding(key if isinstance(key, str) else TYPICAL, samples, 2 * precision.low.floor)
+        for key, samples in series.items()
+    )
+    return sorted(filter(None, found), key=lambda row: row.name != TYPICAL)

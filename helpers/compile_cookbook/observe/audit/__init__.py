@@ -1,0 +1,73 @@
+"""What the warnings are about. It is the same with compile and without, so only runs without it
+are audited, where a hook or a patch can break no graph."""
+
+import inspect
+
+from torch import nn
+
+from ...core.paths import is_torchs, portable
+from ...core.sightings import Audit
+from ...launch.worker import own_rank
+from ..adapters import data_parallel_ranks
+from ..graphs import Activity
+from ..recorder import OpenStep, Recorder
+from .batches import Batches
+from .names import NameWatcher
+from .parameters import NeverUpdated, uninitialised
+
+
+def _place(module: nn.Module) -> tuple[str, int] | None:
+    """Its `forward`, or the line in it that asks whether it is being compiled."""
+    try:
+        forward = inspect.unwrap(type(module).forward)
+        lines, first = inspect.getsourcelines(forward)
+    except (OSError, TypeError, ValueError, AttributeError):  # No source, as for TorchScript.
+        return None
+    asks = (n for n, line in enumerate(lines) if "is_compiling" in line or "dynamo_comp" in line)
+    return forward.__code__.co_filename, first + next(asks, 0)
+
+
+def _places(modules: dict[str, nn.Module]) -> dict[str, str]:
+    """Of those that are not torch's own layers."""
+    by_class = {kind: _place(one) for kind, one in {type(m): m for m in modules.values()}.items()}
+    shown = {
+        kind: portable(f"{place[0]}:{place[1]}")
+        for kind, place in by_class.items()
+        if place and not is_torchs(place[0])
+    }
+    return {name: shown[type(one)] for name, one in modules.items() if type(one) in shown}
+
+
+class Auditor:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder, self._batches = recorder, Batches()
+        self._idle = NeverUpdated(recorder.models)
+        self._names = NameWatcher(recorder.models, plain=recorder.spec.plain_names)
+        self._uninitialised: dict[str, None] = {}
+        self._places: dict[str, str] = {}
+        self._roots = 0
+        recorder.on_begin.append(self._begin_step)
+        recorder.on_end.append(self._end_step)
+
+    def _begin_step(self, step: OpenStep) -> None:
+        models = self._recorder.models
+        if self._roots < len(models.roots):
+            self._roots, self._places = len(models.roots), _places(models.named_modules())
+            self._uninitialised |= dict.fromkeys(uninitialised(models, step.parameters))
+        self._batches.end_step()
+        self._idle.look(step)
+        self._names.look(step)
+
+    def _end_step(self, number: int, step: OpenStep, activity: Activity) -> None:
+        roots = self._recorder.models.roots
+        audit = Audit(
+            batches=tuple(self._batches.steps),
+            random_forward=self._batches.random_forward,
+            data_ranks=frozenset(rank for root in roots for rank in data_parallel_ranks(root)),
+            never_updated=self._idle.names(),
+            stale_tensors=self._idle.stale,
+            uninitialised=tuple(self._uninitialised),
+            names=self._names.state(),
+            places=self._places,
+        )
+        self._recorder.store.put("audit", own_rank(), number, audit)

@@ -1,0 +1,47 @@
+"""A digest of what each step's forward passes were given."""
+
+import hashlib
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from ...core import torch_private
+from ...core.seeding import torch_random_state
+from .digest import digest
+
+_CALLS = 16  # Of a forward pass. A model may take its own part of a batch that all ranks share.
+
+
+class Batches:
+    """Inputs count until the model draws a random number, since dropout makes equal ones differ."""
+
+    def __init__(self) -> None:
+        self.steps: list[str] = []
+        self.random_forward = False
+        self._seen: list[str] = []
+        self._depth = self._calls = 0
+        self._state: list[bytes] = []
+        register_module_forward_pre_hook(self._enter)
+        register_module_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            # A module with no parameters is an augmentation or a loss, and no model.
+            trains = torch.is_grad_enabled() and next(module.parameters(), None) is not None
+            self._calls = _CALLS if trains and not torch_private.in_backward() else 0
+            self._state = torch_random_state() if self._calls else []
+        if self._calls and self._state == torch_random_state():
+            self._calls -= 1
+            self._seen += filter(None, map(digest, torch_private.tensors_in(args)))
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._depth = max(0, self._depth - 1)
+        if not self._depth and self._state:
+            self.random_forward |= self._state != torch_random_state()
+
+    def end_step(self) -> None:
+        seen, self._seen = "".join(self._seen), []
+        self.steps.append(seen and hashlib.sha256(seen.encode()).hexdigest())

@@ -1,0 +1,135 @@
+"""The layers of a check's runs, and the new files that stay at its end."""
+
+import getpass
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ...core.paths import portable
+from ...core.results import Files
+from ...launch.overlay import Overlay
+from .view import View
+
+# What tempfile, multiprocessing and torch would have removed, had the script reached its end.
+_TEMPORARY = re.compile(r"tmp\w{8}(\..*)?|pymp-.*|torch-shm-dir-.*|torchelastic_.*")
+
+
+def _caches() -> list[Path]:
+    """The compilers' caches, which the runs share with the user's own launches."""
+    user = re.sub(r'[\\/:*?"<>|]', "_", getpass.getuser())
+    defaults = {
+        "TORCHINDUCTOR_CACHE_DIR": Path(tempfile.gettempdir(), f"torchinductor_{user}"),
+        "TRITON_CACHE_DIR": Path("~/.triton/cache"),
+        "TORCH_EXTENSIONS_DIR": Path("~/.cache/torch_extensions"),
+    }
+    found = [Path(os.environ.get(name) or path).expanduser() for name, path in defaults.items()]
+    # Inductor keeps its precompiled headers in the default folder, whatever the variable says.
+    for cache in (found[0], defaults["TORCHINDUCTOR_CACHE_DIR"]):
+        with suppress(OSError):
+            cache.mkdir(parents=True, exist_ok=True)
+    return [p.resolve() for p in (*found, defaults["TORCHINDUCTOR_CACHE_DIR"]) if p.is_dir()]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Where one run's writes go."""
+
+    overlay: Overlay
+    started: float = field(default_factory=time.time)
+
+    def view(self) -> View:
+        folders = (*self.overlay.shared, *self.overlay.layers())
+        return View(self.overlay.directory / "view", tuple(map(str, folders)))
+
+    @property
+    def _aside(self) -> Path:
+        return self.overlay.directory / "aside"
+
+    def set_aside(self) -> None:
+        """After the run, take away the new files that it made outside any overlay."""
+        for path in sorted(self.view().marked("new")):
+            self._move_aside(path)
+
+    def _move_aside(self, path: Path) -> None:
+        if not os.path.lexists(path):
+            return
+        target = self._aside / path.relative_to("/")
+        if path.is_dir() and not path.is_symlink():
+            target.mkdir(parents=True, exist_ok=True)
+            for child in list(path.iterdir()):
+                self._move_aside(child)
+            with suppress(OSError):
+                path.rmdir()
+            return
+        # Another program, such as mv, may have put a file of the user's into a new folder.
+        status = path.lstat()
+        if status.st_mtime >= self.started - 2 or self.view().has("dated", f"inode{status.st_ino}"):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+
+    def protection(self) -> Literal["overlay", "python"]:
+        covered = any(map(self.overlay.cwd.is_relative_to, self.overlay.layers()))
+        return "overlay" if covered else "python"
+
+    def keep(self) -> Files:
+        """Put the run's new files in their places."""
+        view, layers = self.view(), self.overlay.layers()
+        rendezvous, created = set(view.marked("rendezvous")), []
+        spared = {*view.marked("changed"), *view.marked("gone")}
+        for folder, written in [*layers.items(), (Path("/"), self._aside)]:
+            for source, path in _differences(written, folder):
+                if "__pycache__" in path.parts or path in rendezvous or _is_temporary(path):
+                    continue
+                if os.path.lexists(path):
+                    spared.add(path)
+                elif not source.is_char_device():
+                    created += _put(source, path)
+        return Files(
+            protection=self.protection(),
+            created=sorted(map(portable, created)),
+            spared=sorted(portable(str(path)) for path in spared - rendezvous),
+        )
+
+
+def _is_temporary(path: Path) -> bool:
+    in_temp = path.parent == Path(tempfile.gettempdir()).resolve()
+    return in_temp and bool(_TEMPORARY.fullmatch(path.name))
+
+
+def _differences(written: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
+    """What a layer has, with its real place, down to where that is no existing folder."""
+    for source in sorted(written.iterdir()) if written.is_dir() else []:
+        path = folder / source.name
+        if source.is_dir() and not source.is_symlink() and path.is_dir():
+            yield from _differences(source, path)
+        else:
+            yield source, path
+
+
+def _put(source: Path, path: Path) -> list[str]:
+    """Move a new file or folder into place, and name its files. An empty folder names itself."""
+    folder = source.is_dir() and not source.is_symlink()
+    if not (folder or source.is_file() or source.is_symlink()):  # A socket or a pipe.
+        return []
+    files = [path / p.relative_to(source) for p in source.rglob("*") if not p.is_dir()] * folder
+    shutil.move(source, path)
+    return [str(file) for file in files] or [f"{path}{'/' * folder}"]
+
+
+class Protection:
+    def __init__(self, scratch: Path, script: Path) -> None:
+        self._scratch, self.cwd = scratch.resolve(), Path.cwd().resolve()
+        own = (self.cwd, script.resolve(), Path.home(), self._scratch)
+        caches = (c for c in _caches() if not any(path.is_relative_to(c) for path in own))
+        self._shared = (self._scratch, *dict.fromkeys(caches))
+
+    def layer(self, name: str) -> Layer:
+        (directory := self._scratch / "files" / name / "view").mkdir(parents=True)
+        return Layer(Overlay(directory.parent, self._shared, self.cwd))

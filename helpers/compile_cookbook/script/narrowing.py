@@ -1,0 +1,56 @@
+"""The further runs that `diagnose` asks for, and the diagnosis that they lead to."""
+
+from dataclasses import dataclass, replace
+
+from ..core.recording import Change, Recording
+from ..core.results import Cause, Part
+from ..diagnose import faults
+from ..diagnose.faults import Fault
+from ..diagnose.narrow import narrow
+from ..judge.decide import Decision, Evidence, decide
+from .inquiry import Findings, compare
+from .runs import Runs
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    decision: Decision
+    fault: Fault | None = None
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True)
+class _Experiments:
+    runs: Runs
+    found: Findings
+
+    def passes(self, change: Change) -> bool:
+        evidence = self.found.evidence
+        assert evidence.control is not None
+        if (shown := self.found.fault) and shown.remedy:  # A second opinion has run its remedy.
+            return change == shown.remedy[1]
+        run_to = 1 + _steps_taken(evidence) if evidence.subject.failures else 0
+        run = self.runs.following("with a change", compiled=True, change=change, run_to=run_to)
+        if run.failures:
+            return False
+        return decide(compare(self.runs, run, evidence.control).evidence).verdict == "pass"
+
+    def probe(self, step: int, *, compiled: bool) -> Recording:
+        return self.runs.following("watching each module", compiled=compiled, probe_step=step)
+
+
+def _steps_taken(evidence: Evidence) -> int:
+    return max(len(facts.losses) for facts in evidence.subject.ranks)
+
+
+def diagnose(runs: Runs, found: Findings) -> Diagnosis:
+    decision = decide(evidence := found.evidence)
+    fault = found.fault or faults.recognise(decision, evidence, same_forward=found.same_forward)
+    only_with_compile = decision.without_compile_too is False and decision.verdict != "timeout"
+    if not only_with_compile or (fault and not fault.narrow):
+        return Diagnosis(decision, fault)
+    before = runs.count
+    narrowed = narrow(decision, evidence, fault, _Experiments(runs, found))
+    cause = replace(narrowed.cause, runs=runs.count - before)
+    fault = faults.STALE_CACHE if cause.part is Part.CACHE else narrowed.fault
+    return Diagnosis(replace(decision, culprit=narrowed.culprit), fault, cause)

@@ -1,0 +1,60 @@
+"""On a rank: when a script has been watched for long enough."""
+
+import time
+from dataclasses import replace
+
+from ..launch.rank import finish
+from ..launch.worker import own_rank
+from ..observe.compilation import CompilationWatcher
+from ..observe.hooks import OptimizerHooks
+from ..observe.recorder import Recorder
+from .request import ScriptRequest
+
+
+class Stopper:
+    """After the steps that were asked for, all ranks go on for as long as one has not settled."""
+
+    def __init__(
+        self, request: ScriptRequest, recorder: Recorder, compilation: CompilationWatcher
+    ) -> None:
+        self._settings, self._recorder, self._compilation = request.settings, recorder, compilation
+        self._round, self._longest = 0, 0.0
+        self._last_step = time.monotonic()
+        self._deadline = self._last_step + 0.8 * request.settings.timeout
+
+    def after_step(self, hooks: OptimizerHooks) -> None:
+        recorder, now = self._recorder, time.monotonic()
+        if len(recorder.losses) > 1:
+            self._longest = max(self._longest, now - self._last_step)
+        self._last_step = now
+        if recorder.keeps_tensors and not hooks.has_seen(self._settings.steps):
+            return
+        recorder.keeps_tensors = False
+        if len(recorder.losses) >= recorder.spec.run_to and not self._any_rank_goes_on():
+            finish()
+
+    def _wants_more(self) -> bool:
+        if self._compilation.is_settled():
+            return False
+        if time.monotonic() + 2 * self._longest < self._deadline:
+            return True
+        recorder, state = self._recorder, replace(self._compilation.state, out_of_time=True)
+        recorder.store.put("compilation", own_rank(), len(recorder.losses), state)
+        return False
+
+    def _any_rank_goes_on(self) -> bool:
+        """Through files, since a collective of ours could meet one of the script's."""
+        if not self._recorder.spec.until_settled:
+            return False
+        store, self._round = self._recorder.store, self._round + 1
+        store.put("vote", own_rank(), self._round, self._wants_more())
+        while True:
+            ranks = range(self._settings.world_size)
+            votes = [store.get("vote", rank, [self._round]) for rank in ranks]
+            ended = [store.get("vote", rank, [0]) is not None for rank in ranks]
+            if any(votes) or all(v is not None or e for v, e in zip(votes, ended, strict=True)):
+                return any(votes)
+            time.sleep(0.005)
+
+    def script_ended(self) -> None:
+        self._recorder.store.put("vote", own_rank(), 0, False)
