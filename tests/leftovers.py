@@ -23,6 +23,12 @@ def scratch_directories(env):
     return list(Path(env["TMPDIR"]).glob("compile-cookbook-*"))
 
 
+def ranks_that_printed(text, env):
+    """In the run that is going on. A rank's own files are behind an overlay."""
+    logs = (log for path in scratch_directories(env) for log in path.glob("launch-*/rank*.log"))
+    return sum(text in log.read_text() for log in logs)
+
+
 def assert_nothing_left(env):
     wait_until(lambda: not marked_processes(env) and not scratch_directories(env), 30)
     assert [process.cmdline() for process in marked_processes(env)] == []

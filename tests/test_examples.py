@@ -29,6 +29,7 @@ def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
     ranks = int(re.search(r"--nproc-per-node=(\d)", command_of(name))[1])
     result = check(EXAMPLES / f"{name}.py", world_size=ranks, steps=10, timeout=600)
     assert (result.verdict, result.backend, result.steps) == ("pass", "inductor", 10), repr(result)
+    assert not result.warnings, repr(result)
     assert result.compared and all(len(facts.losses) == 10 for facts in result.ranks)
     assert (result.held_share < 0.6) == bool(re.search("fsdp|tp|tensor|checkp|megatron", name))
 

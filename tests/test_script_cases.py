@@ -34,7 +34,7 @@ def test_a_sample_gets_its_verdict(name, verdict):
     result = check(CASES / name, timeout=12 if verdict == "timeout" else 300)
     assert result.verdict == verdict, repr(result)
     if verdict == "pass":
-        assert min(result.compiled_graphs) > 0 and result.fix is None
+        assert min(result.compiled_graphs) > 0 and result.fix is None and not result.warnings
         assert not any("wider" in note for note in result.notes), "It needed more than two runs."
         return
     entry, too = FAULTS[name]

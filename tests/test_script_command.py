@@ -13,7 +13,7 @@ from compile_cookbook import Result, UsageError, check_script
 from compile_cookbook.cli import check
 from compile_cookbook.launch.processes import wait_until
 from compile_cookbook.script.request import ScriptRequest
-from leftovers import assert_nothing_left
+from leftovers import assert_nothing_left, ranks_that_printed
 from user_scripts import write
 
 COMMAND = [Path(sys.executable).with_name("compile-cookbook"), "check"]
@@ -21,8 +21,7 @@ LOOKS_AROUND = """
     import json, signal, __main__, sibling
     seen = [sys.argv, __name__, __main__.__file__, os.getcwd(), sibling.NAME]
     seen.append(os.getcwd() in sys.path)
-    with open(f"seen{rank}", "a") as file:
-        print(json.dumps([*seen, hash("text")]), file=file)
+    print(json.dumps([*seen, hash("text")]))
     signal.signal(signal.SIGTERM, lambda *_: open("saved on SIGTERM", "w"))
 """
 SAVES_ON_THE_WAY_OUT = """
@@ -41,13 +40,16 @@ def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
     (folder / "sibling.py").write_text("NAME = 'beside it'")
     script = write(folder, seed=LOOKS_AROUND, loop=SAVES_ON_THE_WAY_OUT)
     arguments = ["my code/train.py", "--steps", "7", "--help", "--", "a b; $HOME", ""]
-    command = [*COMMAND, "--steps", "2", "--json", "new/result.json", *arguments]
+    command = [*COMMAND, "--steps", "2", "--json", "new/result.json", "--out", "kept", *arguments]
     done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
     assert done.returncode == 0, done
     assert b"train.py: pass" in done.stdout and b"no one-process reference" in done.stdout
     result = Result.load(tmp_path / "new/result.json")
     assert (result.steps, result.backend, result.compiled_graphs) == (2, "aot_eager", [1, 1])
-    runs = [(tmp_path / f"seen{rank}").read_text().splitlines() for rank in range(2)]
+    assert Result.load(tmp_path / "kept/check.train.py.json") == result
+    assert result.reason in (tmp_path / "kept/check.train.py.html").read_text()
+    logs = (sorted(tmp_path.glob(f"kept/logs/*rank{rank}.log")) for rank in range(2))
+    runs = [[log.read_text().splitlines()[0] for log in own] for own in logs]
     assert [len(lines) for lines in runs] == [2, 2] and runs[0][0] == runs[0][1] != runs[1][0]
     expected = [arguments, "__main__", str(script), str(tmp_path), "beside it", False]
     assert json.loads(runs[0][0])[:-1] == expected
@@ -57,12 +59,20 @@ def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
 
 @pytest.mark.slow
 def test_an_interrupt_leaves_nothing(tmp_path, marked_env):
-    script = write(tmp_path, seed="open(f'hung{rank}', 'w'); time.sleep(1000)")
+    script = write(tmp_path, seed="print('hung'); time.sleep(1000)")
     with subprocess.Popen([*COMMAND, script], cwd=tmp_path, env=marked_env) as process:
-        assert wait_until(lambda: len(list(tmp_path.glob("hung*"))) == 2, 120)
+        assert wait_until(lambda: ranks_that_printed("hung", marked_env) == 2, 120)
         process.send_signal(signal.SIGINT)
     assert process.returncode == 130
     assert_nothing_left(marked_env)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "status"), [([], 0), (["--strict"], 1)])
+def test_a_warning_is_in_the_headline_and_fails_only_if_strict(options, status, root):
+    done = CliRunner().invoke(check, [*options, str(root / "tests/cases/tabular_loader.py")])
+    assert done.output.startswith("tabular_loader.py: pass, with 1 warning\n"), done.output
+    assert done.exit_code == status
 
 
 @pytest.mark.slow
@@ -87,6 +97,7 @@ def test_the_function_reports_a_scripts_own_usage_error(tmp_path):
         (["--json", ".", "good.py"], "is a directory"),
         (["--json", "good.py", "good.py"], "would be overwritten"),
         (["--json", "good.py/result.json", "good.py"], "is a file"),
+        (["--out", "good.py", "good.py"], "--out must be a directory"),
     ],
 )
 def test_a_mistake_is_refused_before_launch(arguments, cause, tmp_path, monkeypatch):
@@ -108,6 +119,6 @@ def test_ordinary_ways_to_save_a_script_are_no_mistake(tmp_path):
         check_script(script, "--rate 3")
 
 
-def test_the_help_warns_of_repeated_writes():
+def test_the_help_says_what_is_repeated():
     text = " ".join(CliRunner().invoke(check, ["--help"]).output.split())
-    assert "whatever it writes is written more than once" in text
+    assert "is sent once for each run" in text

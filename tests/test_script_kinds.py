@@ -127,7 +127,7 @@ CORRECT = {
 @pytest.mark.parametrize("kind", CORRECT)
 def test_a_correct_script_passes(kind, tmp_path):
     result = check(write(tmp_path, **CORRECT[kind]))
-    assert result.verdict == "pass", repr(result)
+    assert (result.verdict, result.warnings) == ("pass", []), repr(result)
     assert [facts.breaks for facts in result.ranks] == [[], []] or kind == "compiled_optimizer"
     assert [facts.compiled_share for facts in result.ranks] == [1, 1]
     assert (result.held_share < 0.9) == (kind in ("fsdp1", "tensor_parallel"))
@@ -164,7 +164,11 @@ def test_a_wrong_gradient_is_named(kind, tmp_path):
     assert (result.verdict, result.without_compile_too) == ("mismatch", False), repr(result)
     found = result.culprit
     assert (found.step, found.kind, found.name) == (step, "gradient", "first.weight")
-    assert result.fix is None
+    assert (result.cause.module, result.cause.departs, result.cause.part) == (
+        "",
+        "gradient",
+        "Dynamo",
+    )
 
 
 def test_a_compiled_update_that_is_wrong(tmp_path):
@@ -218,9 +222,9 @@ def test_compiled_code_must_train(kind, tmp_path):
 
 INCONCLUSIVE = {
     "cannot_be_seeded": ({"data": "x = x + random.SystemRandom().random()"}, "disagree with each"),
-    "seeded_by_the_clock": ({"seed": "torch.manual_seed(time.time_ns())"}, "same weights"),
-    "refuses_its_own_output": (
-        {"seed": "torch.manual_seed(0)\nos.mkdir(f'{__file__}.out{rank}')"},
+    "seeded_by_the_clock": ({"seed": "torch.manual_seed(time.time_ns())"}, "another seed"),
+    "runs_only_once": (
+        {"seed": "torch.manual_seed(0)\nos.mkdir(f'{os.environ[\"TRITON_CACHE_DIR\"]}/{rank}')"},
         "The second raised FileExistsError",
     ),
     "steps_in_the_backward_pass": (IN_BACKWARD, "stepped different parameters"),
@@ -235,7 +239,10 @@ INCONCLUSIVE = {
 
 
 @pytest.mark.parametrize("kind", INCONCLUSIVE)
-def test_what_cannot_be_judged_is_not_accused(kind, tmp_path):
+def test_what_cannot_be_judged_is_not_accused(kind, tmp_path, monkeypatch):
+    if kind == "runs_only_once":  # A cache is the one folder that outlasts a run.
+        (tmp_path / "cache").mkdir()
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     parts, cause = INCONCLUSIVE[kind]
     result = check(write(tmp_path, **parts))
     assert result.verdict == "inconclusive" and cause in result.reason, repr(result)
@@ -302,7 +309,7 @@ FRAMEWORKS = {
 def test_a_frameworks_script(framework, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = check(write(tmp_path, start="", wrap=FRAMEWORKS[framework]))
-    assert (result.verdict, result.steps) == ("pass", 3), repr(result)
+    assert (result.verdict, result.steps, result.warnings) == ("pass", 3, []), repr(result)
     assert "DistributedDataParallel" in result.ranks[0].nesting
     names = {row.name.removeprefix("net.").split(".")[0] for row in result.worst}
     assert {"loss"} < names <= {"loss", "first", "last"}

@@ -58,3 +58,4 @@ class Stopper:
 
     def script_ended(self) -> None:
         self._recorder.store.put("vote", own_rank(), 0, False)
+        finish(leave=True)

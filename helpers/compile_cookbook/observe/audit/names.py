@@ -8,8 +8,9 @@ import functools
 import re
 import sys
 import traceback
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from ..recorder import OpenStep
 from .digest import digest
 
 _PREFIX = re.compile(rf"(?<![^.])({'|'.join(sorted({*torch_private.WRAPPED_UNDER.values()}))})\.")
+
+Source = Callable[[], object]
 
 
 def _plain(name: str) -> str:
@@ -57,7 +60,8 @@ class NameWatcher:
     def __init__(self, models: Models, *, plain: bool) -> None:
         self._models, self._plain = models, plain
         self._prefix = self._where = ""
-        self._offered: defaultdict[str, set[str]] = defaultdict(set)  # Digests, by plain name.
+        # By plain name: a digest, and the parameter that it was read from, if it was.
+        self._offered: defaultdict[str, list[tuple[str, Source]]] = defaultdict(list)
         self._loaded: set[str] = set()
         self._started = self._passed_over = False
         self._copies: defaultdict[tuple[int, str], list[str | None]] = defaultdict(list)
@@ -77,9 +81,9 @@ class NameWatcher:
             return (item for item in self._shown(dict(named(*args, **kwargs))).items())
 
         @functools.wraps(own_state)
-        def watched_state_dict(*args: Any, **kwargs: Any) -> Any:
-            found = own_state(*args, **kwargs)
-            return found if _called_by_torch() else self._offer(found)
+        def watched_state_dict(source: Any, *args: Any, **kwargs: Any) -> Any:
+            found = own_state(source, *args, **kwargs)
+            return found if _called_by_torch() else self._offer(found, dict(named(source)))
 
         @functools.wraps(load)
         def load_state_dict(target: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +96,7 @@ class NameWatcher:
 
         def watched_torch_load(*args: Any, **kwargs: Any) -> Any:
             for state in list(_state_dicts(found := torch_load(*args, **kwargs))):
-                self._offer(state)
+                self._offer(state, {})
             return found
 
         module.named_parameters, module.state_dict = named_parameters, watched_state_dict
@@ -110,10 +114,11 @@ class NameWatcher:
                 tensors.update(items)
         return tensors
 
-    def _offer(self, state: dict[Any, Any]) -> dict[Any, Any]:
+    def _offer(self, state: dict[Any, Any], sources: Mapping[str, Tensor]) -> dict[Any, Any]:
         for name, value in state.items() if not self._started else ():
             if isinstance(name, str) and _is_tensor(value) and (found := digest(value)):
-                self._offered[_plain(name)].add(found)
+                source = weakref.ref(sources[name]) if name in sources else lambda: None
+                self._offered[_plain(name)].append((found, source))
         return self._shown(state)
 
     def _note_load(self, own: Mapping[str, Tensor], missing: list[str], extra: list[str]) -> None:
@@ -137,7 +142,8 @@ class NameWatcher:
             self._started = True
             for name, one in step.parameters.items():
                 keys = [k for k in self._offered if name == k or name.endswith(f".{k}")]
-                offered = set[str]().union(*(self._offered[key] for key in keys))
+                pairs = (pair for key in keys for pair in self._offered[key])
+                offered = {found for found, source in pairs if source() is not one.parameter}
                 if (own := digest(one.weight) if offered else None) in offered:
                     self._loaded.add(name)
                 self._passed_over |= bool(offered - {own})

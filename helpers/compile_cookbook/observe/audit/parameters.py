@@ -63,8 +63,9 @@ class NeverUpdated:
         known = {id(one.parameter): name for name, one in step.parameters.items()}
         in_modules: dict[int, tuple[str, Tensor]] = {}
         for root in outermost_modules():
+            kind = type(structure.plain_modules(root)[0][1]).__name__
             for name, parameter in structure.parameters(root).items():
-                label = known.get(id(parameter), f"{name} of {type(root).__name__}")
+                label = known.get(id(parameter), f"{name} of {kind}")
                 in_modules.setdefault(id(parameter), (label, parameter))
         for key, (name, parameter) in in_modules.items():
             waits = parameter.is_leaf and parameter.requires_grad and parameter.grad is not None
