@@ -24,7 +24,7 @@ FAULTS = {
     "logged_classifier.py": ("hangs", True),
     "zero_inner_module.py": ("not-synchronised", True),
     "compiled_metric.py": ("only-validation", None),
-    "forward_only.py": ("", False),
+    "forward_only.py": ("only-with-compile", False),
     "bf16_fp32_anchors.py": ("float32-region", False),
 }
 
@@ -48,7 +48,7 @@ def test_a_sample_gets_its_verdict(name, verdict):
 def test_a_reproduction_and_its_fix_still_do_what_the_page_shows(name):
     stored = json.loads(reproductions.RESULTS.read_text())[name]
     assert stored["source"] == reproductions.digest(name), "Run scripts/refresh troubleshooting."
-    broken, fixed = reproductions.run(name, check)
-    assert (broken.verdict, fixed.verdict) == (stored["broken"]["verdict"], "pass"), repr(fixed)
-    assert broken.verdict != "pass"
-    assert broken.troubleshooting == stored["broken"]["troubleshooting"] is not None
+    broken, fixed = map(reproductions.outcome, reproductions.run(name, check))
+    assert (broken["verdict"], fixed["verdict"]) == (stored["broken"]["verdict"], "pass"), fixed
+    assert broken["verdict"] != "pass"
+    assert broken["troubleshooting"] == stored["broken"]["troubleshooting"] is not None

@@ -120,7 +120,8 @@ EVERY_WRITE = """
     texts = [read(name) for name in ("append", "update", "target", "truncate", "replace")]
     assert texts == ["old+", "Old", "through", "o", "atomic"], texts
     assert [read("latest/moved"), read("older/file")] == ["old", "old"]
-    assert glob.glob("last/*/*") == ["last/inner/second"] and not glob.glob("best") + glob.glob("moved")
+    assert glob.glob("last/*/*") == ["last/inner/second"]
+    assert not glob.glob("best") + glob.glob("moved")
     assert torch.load("weights", mmap=True).sum() == np.load("array.npy").sum() == 2
     assert safetensors.torch.load_file("tensors")["x"].sum() == 2
 """

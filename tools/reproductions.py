@@ -8,13 +8,13 @@ from pathlib import Path
 
 from compile_cookbook import Result
 from compile_cookbook.core.files import write_atomic
+from compile_cookbook.report import facts
 from markup import text
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = ROOT / "docs" / "reproductions"
 RESULTS = ROOT / "results" / "reproductions.json"
 _HANGS = {"barrier_on_one_rank": 20}  # Seconds.
-_KEPT = ("verdict", "reason", "troubleshooting", "versions")
 
 
 def names() -> list[str]:
@@ -34,6 +34,17 @@ def run(name: str, check: Callable[..., Result]) -> tuple[Result, Result]:
         return check(f"{name}.py", timeout=_HANGS.get(name, 300)), check(f"{name}.py", ["--fix"])
 
 
+def outcome(result: Result) -> dict[str, object]:
+    """A result with a warning is shown by that warning."""
+    warning = result.warnings[0] if result.warnings else None
+    return {
+        "verdict": facts.outcome(result),
+        "reason": warning.message if warning else result.reason,
+        "troubleshooting": (warning or result).troubleshooting,
+        "versions": result.versions,
+    }
+
+
 def shown(name: str) -> str:
     stored = json.loads(RESULTS.read_bytes())[name]
     broken, fixed = stored["broken"], stored["fixed"]
@@ -51,7 +62,7 @@ def refresh() -> None:
 
     stored = {}
     for name in names():
-        broken, fixed = ({key: getattr(r, key) for key in _KEPT} for r in run(name, check_script))
+        broken, fixed = map(outcome, run(name, check_script))
         stored[name] = {"source": digest(name), "broken": broken, "fixed": fixed}
         print(f"{name}: {broken['verdict']}, and with the fix: {fixed['verdict']}")
     write_atomic(RESULTS, f"{json.dumps(stored, indent=1)}\n".encode())

@@ -89,6 +89,11 @@ def backward_follows_autocast() -> bool:
     return config.backward_pass_autocast == "same_as_forward"
 
 
+def allow_global_hooks() -> None:
+    """A compiled module warns of them, and a script may have made warnings errors."""
+    vars(nn.modules.module)["_has_any_global_hook"] = lambda: False
+
+
 def module_hooks(module: nn.Module) -> dict[int, Any]:
     """By their handles' ids, which count up."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

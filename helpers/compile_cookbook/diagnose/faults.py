@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..core.recording import NO_CACHE, Change, Event, Recording, Setting
-from ..core.results import Comparison, Failure, Obstacle, Part
+from ..core.results import Cause, Comparison, Failure, Obstacle, Part
 from ..judge.decide import Decision, Evidence
 from ..judge.replicas import started_apart
 from ..launch.failures import lost_a_peer
@@ -16,6 +16,7 @@ class Fault:
     entry: str
     fix: str
     remedy: tuple[Part, Change] | None = None  # The fault is named only if this cures it.
+    at: Cause | None = None  # Where it is, if that is known without a run.
     narrow: bool = True  # False if compile is not to blame, whatever the verdict says.
 
 
@@ -145,6 +146,7 @@ SIDE_EFFECT = Fault(
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True, or compile each "
     "block before it is checkpointed.",
 )
+UNKNOWN = Fault("results-differ-only-with-compile", "")
 STALE_CACHE = Fault(
     "a-stale-compile-cache-gives-wrong-gradients",
     "A stale entry in the compile cache is the cause, and a plain launch gets it too. Delete the "
@@ -159,8 +161,9 @@ LATE_HOOK = Fault(
 )
 RECOMPILE_LIMIT = Fault(
     "torch_dynamo-hit-configrecompile_limit",
-    "Keep the value that the guard reads in a tensor or a buffer, or compile with dynamic=True if "
-    "it is a size. If it takes only a few values, raise torch._dynamo.config.recompile_limit.",
+    "Keep the value that the guard reads in a tensor, and update it outside forward, or compile "
+    "with dynamic=True if it is a size. If it takes only a few values, raise "
+    "torch._dynamo.config.recompile_limit.",
 )
 LAPSED = Fault(
     "torch_dynamo-hit-configrecompile_limit",
@@ -256,7 +259,8 @@ def _mismatch(
             return SYNC_TOO_LATE
         return None if held.layout.wrapper == "DTensor" else NOT_REDUCED
     for hook in (hook for one in evidence.subject.compilations for hook in one.late_hooks[:1]):
-        return replace(LATE_HOOK, fix=LATE_HOOK.fix.format(hook, hook.module or "the model"))
+        fix = LATE_HOOK.fix.format(hook, hook.module or "the model")
+        return replace(LATE_HOOK, fix=fix, at=Cause(module=hook.module, where=hook.where))
     if culprit.kind == "update":
         own, eager = (step.gradients.get(culprit.name) for step in (have, want))
         return ZERO_FOR_NONE if own and own.values and eager and not eager.values else None

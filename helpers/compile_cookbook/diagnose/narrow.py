@@ -114,7 +114,10 @@ def narrow(
         fault = None
     remedy = fault.remedy if fault else None
     part, change = remedy or _bisect(_ladder(evidence.subject, evidence.control), passes)
-    if not (culprit := decision.culprit):
+    culprit = decision.culprit
+    if fault and fault.at:
+        cause = fault.at
+    elif not culprit:
         cause = Cause(where=decision.failures[0].where)
     else:
         # A probed graph has another key, so it would not get the stale entry.

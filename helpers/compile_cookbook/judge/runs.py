@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from ..core.recording import Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
 from ..core.topology import Topology
-from .allowance import LOW_PRECISION, MARGIN, Precision, floored_sizes, gap, makes_kernels, sizes_of
+from .allowance import Precision, floored_sizes, gap, makes_kernels, sizes_of
 from .assemble import assemble, seen_from
 from .compare import Expected, Ranks, Steps, compare_step, compare_updates, reached_by_low_precision
 from .factor import common_factors
@@ -61,23 +61,46 @@ def compare_runs(
     run: Steps, control: Steps, precision: Precision, rounded: Sequence[Steps] = ()
 ) -> list[Comparison]:
     """`rounded` are the control with other rounding, and widen the allowance."""
-    rows = []
+    rows: list[Comparison] = []
     for ranks, expected in zip(run, _expectations(control, precision, rounded), strict=False):
         uncalibrated = Expected(expected.number, expected.topology, expected.ranks, precision, 0.0)
-        rows += compare_step(ranks, expected) + compare_updates(ranks, uncalibrated)
-    return common_factors(run, control, precision, rounded) + list(map(_close_anyway, rows))
+        rows += (_carried_over(row, expected) for row in compare_step(ranks, expected))
+        rows += compare_updates(ranks, uncalibrated)
+    return common_factors(run, control, precision, rounded) + [
+        _capped(row, precision) for row in rows
+    ]
 
 
-def _close_anyway(row: Comparison) -> Comparison:
-    """However far rounding could take it, a tensor that is this close hides no gross fault."""
-    close = 0 < row.error <= LOW_PRECISION.cap / MARGIN and math.isfinite(row.allowance)
-    return replace(row, judgeable=True) if close and row.kind == "gradient" else row
+def _carried_over(row: Comparison, expected: Expected) -> Comparison:
+    """A running statistic in 16 bits keeps two roundings from each pass, whatever the noise."""
+    record, low = expected.ranks[row.rank].buffers.get(row.name), expected.precision.low
+    if (
+        row.kind == "buffer"
+        and record
+        and record.values
+        and row.name in expected.precision.low_names
+    ):
+        passes = max(row.step, expected.ranks[row.rank].backward_passes)
+        roundings = 2 * passes * low.floor * (record.values.dtype.itemsize == 2)
+        return replace(row, allowance=max(row.allowance, min(low.cap, roundings)))
+    return row
+
+
+def _capped(row: Comparison, precision: Precision) -> Comparison:
+    """However far rounding could take it, a tensor that is within the cap is judged by the cap."""
+    cap = precision.low.cap
+    within = row.name in precision.low_names and 0 < row.error <= cap < row.allowance < math.inf
+    return replace(row, allowance=cap, judgeable=True) if within else row
 
 
 def low_precision_names(perturbed: Steps, control: Steps, precision: Precision) -> frozenset[str]:
     """`perturbed` is the control with every 16-bit value moved by a rounding."""
     pairs = zip(perturbed, _expectations(control, precision), strict=False)
-    return precision.low_names.union(*(reached_by_low_precision(*pair) for pair in pairs))
+    steps = (step for ranks in control for step in ranks)
+    held = (item for step in steps for item in [*step.weights.items(), *step.buffers.items()])
+    types = ((name, record.values.dtype) for name, record in held if record.values)
+    low = frozenset(name for name, dtype in types if dtype.is_floating_point and dtype.itemsize < 4)
+    return low.union(*(reached_by_low_precision(*pair) for pair in pairs))
 
 
 def first_unequal_start(run: Steps, control: Steps, precision: Precision) -> str | None:

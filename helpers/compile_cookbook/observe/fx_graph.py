@@ -55,8 +55,12 @@ def _draws_random(node: fx.Node) -> bool:
 def _is_custom_op(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverloadPacket):
         return not node.target._qualified_op_name.startswith(_TORCHS_OWN)
-    own = isinstance(node.target, torch._ops.OpOverload)
-    return own and not getattr(node.target, "namespace", "").startswith(_TORCHS_OWN)
+    if isinstance(node.target, torch._ops.OpOverload):
+        return not node.target.namespace.startswith(_TORCHS_OWN)
+    # A function under allow_in_graph, or the dispatch of a tensor subclass.
+    code = [node.target] * (node.op == "call_function") + list(map(type, _values(node)))
+    packages = {str(getattr(one, "__module__", None)).partition(".")[0] for one in code}
+    return bool(packages - {"torch", "_operator", "builtins", "math", "None"})
 
 
 def _float32_matmul(node: fx.Node) -> bool:

@@ -37,6 +37,7 @@ def perturb_layers(sign: int) -> None:
             return _perturbed(output, sign * (0.5 if output.element_size() < 4 else 8))
         return None
 
+    torch_private.allow_global_hooks()
     register_module_forward_hook(hook)
 
 

@@ -18,6 +18,8 @@ def location(cause: Cause) -> str:
     if cause.module is None:
         outside = f"The {cause.departs} first departs outside any module." if cause.departs else ""
         return outside or (f"It is raised at {cause.where}." if cause.where else "")
+    if cause.departs is None:
+        return f"It starts in {_module(cause)}{where}."
     if cause.departs == "parameter":
         return f"The wrong tensor nearest the loss is in {_module(cause)}{where}."
     return f"The {cause.departs} first departs in {_module(cause)}{where}."

@@ -45,7 +45,9 @@ def check_script(
     return run_request(request)
 
 
-def run_request(request: ScriptRequest, *, new_interpreters: bool = True) -> Result:
+def run_request(
+    request: ScriptRequest, *, new_interpreters: bool = True, narrow: bool = True
+) -> Result:
     started, machine, settings = time.monotonic(), Machine.detect(), request.settings
     machine.require_carry(settings.world_size)
     with (
@@ -55,7 +57,7 @@ def run_request(request: ScriptRequest, *, new_interpreters: bool = True) -> Res
     ):
         runs = Runs(request, launcher, machine.cores, on_status)
         found = second_opinions(runs, investigate(runs))
-        evidence, diagnosis = found.evidence, diagnose(runs, found)
+        evidence, diagnosis = found.evidence, diagnose(runs, found, further_runs=narrow)
         warnings = find_warnings(diagnosis.decision, evidence, _with_plain_names(runs, evidence))
         files = runs.keep_files()
     described = _described(request, evidence, machine)

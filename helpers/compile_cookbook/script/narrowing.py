@@ -43,14 +43,15 @@ def _steps_taken(evidence: Evidence) -> int:
     return max(len(facts.losses) for facts in evidence.subject.ranks)
 
 
-def diagnose(runs: Runs, found: Findings) -> Diagnosis:
+def diagnose(runs: Runs, found: Findings, *, further_runs: bool) -> Diagnosis:
     decision = decide(evidence := found.evidence)
     fault = found.fault or faults.recognise(decision, evidence, same_forward=found.same_forward)
     only_with_compile = decision.without_compile_too is False and decision.verdict != "timeout"
-    if not only_with_compile or (fault and not fault.narrow):
+    if not (further_runs and only_with_compile) or (fault and not fault.narrow):
         return Diagnosis(decision, fault)
     before = runs.count
     narrowed = narrow(decision, evidence, fault, _Experiments(runs, found))
     cause = replace(narrowed.cause, runs=runs.count - before)
     fault = faults.STALE_CACHE if cause.part is Part.CACHE else narrowed.fault
+    fault = fault or (faults.UNKNOWN if decision.culprit else None)
     return Diagnosis(replace(decision, culprit=narrowed.culprit), fault, cause)

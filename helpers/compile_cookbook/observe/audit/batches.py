@@ -23,6 +23,7 @@ class Batches:
         self._seen: list[str] = []
         self._depth = self._calls = 0
         self._state: list[bytes] = []
+        torch_private.allow_global_hooks()
         register_module_forward_pre_hook(self._enter)
         register_module_forward_hook(self._leave, always_call=True)
 

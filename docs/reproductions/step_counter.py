@@ -1,0 +1,21 @@
+import sys
+
+import torch
+from torch import nn
+
+
+class WarmUp(nn.Linear):
+    def forward(self, x):
+        self.seen = self.seen + 1
+        return super().forward(x) * self.seen / 100
+
+
+torch.distributed.init_process_group("gloo")
+net = WarmUp(16, 4)
+net.seen = torch.tensor(0) if "--fix" in sys.argv else 0
+model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="aot_eager"))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(100):
+    optimizer.zero_grad()
+    model(torch.randn(8, 16)).square().mean().backward()
+    optimizer.step()

@@ -1,0 +1,17 @@
+import sys
+
+import torch
+from torch import nn
+
+torch.distributed.init_process_group("gloo")
+net = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 4))
+ema = {name: weight.detach().clone() for name, weight in net.named_parameters()}
+model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="aot_eager"))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    model(torch.randn(8, 16)).square().mean().backward()
+    optimizer.step()
+    for name, weight in (net if "--fix" in sys.argv else model.module).named_parameters():
+        if name in ema:
+            ema[name].lerp_(weight.detach(), 0.1)
