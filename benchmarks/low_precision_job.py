@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from compile_cookbook.workloads import Workload, resolve
 name, precision, seed, factor = sys.argv[1], sys.argv[2], int(sys.argv[3]), float(sys.argv[4])
 
 
-def _random(*shape: int, targets: Callable[[Tensor], Tensor]) -> Callable[..., tuple[Tensor, ...]]:
+def _random(*shape: int, targets: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
     return lambda index, size: (x := torch.randn(size, *shape), targets(x.flatten(1)))
 
 

@@ -78,7 +78,7 @@ def test_a_script_resumes_beside_real_checkpoints(prefix, protection, root, tmp_
 # Each line also asserts that the script sees what it would see in a plain launch.
 EVERY_WRITE = """
     torch.manual_seed(0)
-    import glob, io, pathlib, shutil, subprocess, tarfile, tempfile
+    import glob, io, pathlib, shutil, sqlite3, subprocess, tarfile, tempfile
     import safetensors.torch, torch.distributed.checkpoint as dcp
     os.chdir(sys.argv[1])
     read = lambda name: pathlib.Path(name).read_text()
@@ -101,6 +101,8 @@ EVERY_WRITE = """
         os.rename("best", "older")
         os.remove("latest"), os.symlink("fresh", "latest")
         np.save("array.npy", np.ones(2))
+        with sqlite3.connect("runs.db") as database:
+            database.execute("create table runs (name)")
         tarfile.open("archive", "w").close()
         torch.save(torch.ones(2), "weights")
         safetensors.torch.save_file({"x": torch.ones(2)}, "tensors")
@@ -136,6 +138,7 @@ def test_every_way_to_write_outside_the_working_directory(machine, tmp_path, mar
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("old")
     saved = tmp_path / "sa,v:ed"
+    (saved / "runs.db").touch()
     (saved / "link").symlink_to("target")
     (saved / "latest").symlink_to("best")
     script, before = write(code, seed=EVERY_WRITE), snapshot(saved)
@@ -145,7 +148,8 @@ def test_every_way_to_write_outside_the_working_directory(machine, tmp_path, mar
     assert {path: after.get(path) for path in before} == before
     new = sorted(str(path.relative_to(saved)) for path in after.keys() - before.keys())
     assert new == [name.partition("sa,v:ed/")[2] for name in result.files.created]
-    assert {"fresh/moved", "fresh/dated", "fresh/tensors", "last/inner/second"} < set(new)
+    assert {"fresh/moved", "fresh/dated", "fresh/tensors"} < set(new)
+    assert "last/inner/second" not in new, "It would be mixed with the checkpoint that it replaced."
     assert ("no overlay mount" in repr(result)) == (machine == "python")
 
 
@@ -171,6 +175,14 @@ def test_files_outlive_an_interrupted_check(machine, signum, tmp_path, marked_en
     if not everyone:
         assert_nothing_left(marked_env)
     assert snapshot(tmp_path) == before
+
+
+def test_a_cache_variable_does_not_expose_the_folder_that_it_names(tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    (saved := tmp_path / "scratch" / "last.pt").write_text("old")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(saved.parent))
+    result = check(write(tmp_path, seed=f"torch.manual_seed(0)\ntorch.save(1, '{saved}')"))
+    assert (result.verdict, saved.read_text()) == ("pass", "old"), repr(result)
 
 
 def test_a_script_may_refuse_a_folder_that_exists(tmp_path):

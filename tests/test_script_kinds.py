@@ -224,7 +224,7 @@ INCONCLUSIVE = {
     "cannot_be_seeded": ({"data": "x = x + random.SystemRandom().random()"}, "disagree with each"),
     "seeded_by_the_clock": ({"seed": "torch.manual_seed(time.time_ns())"}, "another seed"),
     "runs_only_once": (
-        {"seed": "torch.manual_seed(0)\nos.mkdir(f'{os.environ[\"TRITON_CACHE_DIR\"]}/{rank}')"},
+        {"seed": "torch.manual_seed(0)\nos.mkdir(f'{__file__[:-8]}cache/r{rank + 2}')"},
         "The second raised FileExistsError",
     ),
     "steps_in_the_backward_pass": (IN_BACKWARD, "stepped different parameters"),

@@ -274,6 +274,29 @@ FAULTS = {
         "prefix_in_load",
         r"4 parameters.*prefix module\.",
     ),
+    "a_load_before_a_cast": warns(
+        {
+            "wrap": OF_DDP
+            + "net.load_state_dict(saved, strict=False)\nnet.double().float()\n"
+            + FSDP2
+        },
+        "prefix_in_load",
+        r"prefix module\.",
+    ),
+    "only_the_head_of_a_frozen_model_is_compiled": warns(
+        {"wrap": "net.first.requires_grad_(False)\nnet.last = fast(net.last)\nmodel = DDP(net)"},
+        "little_compiled",
+        r"19\.5%",
+    ),
+    "a_forgotten_temperature": warns(
+        {
+            "wrap": "inner, scale = DDP(fast(net)), nn.Parameter(torch.ones(()))\n"
+            "model = lambda x: scale * inner(x)",
+            "optimizer": "optimizer = torch.optim.AdamW(net.parameters())",
+        },
+        "never_updated",
+        "in no module",
+    ),
     "averaged_weights": warns("averaged_weights", "prefix_in_copy", r"4 parameters.*_orig_mod\."),
     "shadow_weights": warns(
         {"wrap": SHADOW, "loop": STEP + FOLLOW.format("model")},
@@ -291,6 +314,36 @@ CORRECT = {
         }
     ),
     "resume_ckpt": Case("resume_ckpt"),
+    "traced_and_exported_first": Case(
+        {
+            "wrap": "x = torch.ones(2, 16)\ntorch.jit.trace(net, x)\n"
+            "torch.export.export(net, (x,))\n"
+            "torch.func.grad(lambda x: net(x).sum())(x)" + WRAP
+        }
+    ),
+    "uneven_batches_under_join": Case(
+        {
+            "steps": "1",
+            "loop": "with model.join():\n    for _ in range(2 + 5 * rank):\n"
+            + "".join(f"        {line}\n" for line in STEP.splitlines()),
+        }
+    ),
+    "a_head_for_each_task": Case(
+        {
+            "layers": "self.heads = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))",
+            "forward": "x = self.heads[self.task](x)",
+            "data": "net.task = (step + rank) % 4",
+            "wrap": "model = DDP(fast(net, dynamic=False), find_unused_parameters=True)",
+        }
+    ),
+    "each_rank_takes_its_rows_of_one_output": Case(
+        {
+            "forward": "x = F.dropout(x)",
+            "wrap": SAME_DATA + WRAP,
+            "loop": "model(torch.randn(8, 16, generator=data))[rank::2].sum().backward()\n"
+            "optimizer.step()\nnet.zero_grad()",
+        }
+    ),
     "recompiles_that_settle": Case(
         {"data": "x = x.repeat(1 + step % 4, 1)", "wrap": "model = DDP(fast(net, dynamic=False))"}
     ),
@@ -386,7 +439,8 @@ CORRECT = {
     ),
     "a_load_of_all_but_the_head": Case(
         {
-            "wrap": OF_DDP + "body = {k[7:]: v for k, v in saved.items() if 'last' not in k}\n"
+            "wrap": OF_DDP
+            + "body = {k[7:]: v for k, v in saved.items() if k[:11] != 'module.last'}\n"
             "net.load_state_dict(body, strict=False)" + WRAP
         }
     ),

@@ -81,7 +81,9 @@ class Note(StrEnum):
     SAME_LOSS = auto()  # Only in older files.
     NO_REFERENCE = auto()
     WATCHED_LONGER = auto()
+    WATCH_CUT_SHORT = auto()
     LIMIT_ELSEWHERE = auto()
+    NOT_AUDITED = auto()
 
 
 class WarningKind(StrEnum):
@@ -207,7 +209,7 @@ class Files:
 @dataclass(frozen=True)
 class Trial:
     change: str
-    passed: bool
+    passed: bool | None  # None if the trial itself could not be judged.
 
 
 @dataclass(frozen=True)

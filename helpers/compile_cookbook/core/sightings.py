@@ -26,6 +26,7 @@ class Names:
     still: int = 0
     loaded: frozenset[str] = frozenset()  # Parameters that began with a state dict's values.
     passed_over: bool = False  # A state dict had other values for a parameter.
+    strips_prefix: bool = False  # The script loaded a tensor whose key had one.
     missed_load: Miss | None = None
 
 
@@ -36,6 +37,7 @@ class Audit:
     batches: tuple[str, ...] = ()  # A digest of each step's inputs. Empty where none was seen.
     random_forward: bool = False
     data_ranks: frozenset[int] = frozenset()  # Empty if no wrapper names them.
+    frozen: dict[str, int] = field(default_factory=dict)  # Sizes, of those that training calls.
     never_updated: tuple[str, ...] = ()
     stale_tensors: int = 0  # That an optimizer holds, and that no module or gradient reaches.
     uninitialised: tuple[str, ...] = ()
@@ -47,14 +49,15 @@ class Audit:
 class LateHook:
     module: str
     where: str  # Of its function.
-    step: int
 
 
 @dataclass(frozen=True)
 class Compilation:
     """Of a compiled run, at its last step."""
 
-    share: float = 1.0  # Of the model, as the warning counts it.
+    sizes: dict[str, int] = field(default_factory=dict)  # Of the parameters in training.
+    compiled: frozenset[str] = frozenset()
+    vocabulary: frozenset[str] = frozenset()  # The embeddings and their head.
     limits: tuple[GaveUp, ...] = ()  # Every recompile limit that was hit.
     late_hooks: tuple[LateHook, ...] = ()
     out_of_time: bool = False  # The watch ended for that reason.

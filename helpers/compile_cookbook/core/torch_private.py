@@ -97,7 +97,16 @@ def allow_global_hooks() -> None:
 def module_hooks(module: nn.Module) -> dict[int, Any]:
     """By their handles' ids, which count up."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return {key: hook for kind in kinds for key, hook in vars(module).get(kind, {}).items()}
+    hooks = (item for kind in kinds for item in vars(module).get(kind, {}).items())
+    return {k: h.hook if isinstance(h, nn.modules.module._WrappedHook) else h for k, h in hooks}
+
+
+def is_being_traced() -> bool:
+    """By TorchScript, export or torch.func, under which a tensor's values cannot be read."""
+    fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    transformed = torch._C._are_functorch_transforms_active()
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return fake or transformed or capturing or torch.jit.is_tracing()
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

@@ -155,8 +155,7 @@ STALE_CACHE = Fault(
 )
 LATE_HOOK = Fault(
     "a-hook-added-after-compilation-never-runs",
-    "The hook at {0.where} was added to {1} after compilation, by step {0.step}, and compiled code "
-    "never calls it. Register it before the first forward pass.",
+    "Compiled code never calls such a hook. Register it before the first forward pass.",
     _set(Part.DYNAMO, "_dynamo", "skip_nnmodule_hook_guards", False),
 )
 RECOMPILE_LIMIT = Fault(
@@ -185,10 +184,7 @@ NEVER_COMPILED = Fault(
 )
 
 
-_MISMATCHED = re.compile(
-    r"op\.preamble\.length <= op\.nbytes.*|.*[Mm]ismatch between collectives.*"
-    r"|Timed out waiting \d+ms for \w+ operation.*|Watchdog caught collective operation timeout.*"
-)
+_MISMATCHED = re.compile(r"op\.preamble\.length <= op\.nbytes.*|[Mm]ismatch between collectives.*")
 
 
 def out_of_step(failures: Sequence[Failure]) -> str | None:
@@ -258,9 +254,11 @@ def _mismatch(
         if held.layout.wrapper == "DDP" and want.conditions.sync_was_off:
             return SYNC_TOO_LATE
         return None if held.layout.wrapper == "DTensor" else NOT_REDUCED
-    for hook in (hook for one in evidence.subject.compilations for hook in one.late_hooks[:1]):
-        fix = LATE_HOOK.fix.format(hook, hook.module or "the model")
-        return replace(LATE_HOOK, fix=fix, at=Cause(module=hook.module, where=hook.where))
+    if hooks := list(dict.fromkeys(h for c in evidence.subject.compilations for h in c.late_hooks)):
+        added = (f"The hook at {h.where} was added to {h.module or 'the model'}" for h in hooks[:4])
+        late = " ".join(f"{text} after compilation." for text in added)
+        only = Cause(module=hooks[0].module, where=hooks[0].where) if len(hooks) == 1 else Cause()
+        return replace(LATE_HOOK, fix=f"{late} {LATE_HOOK.fix}", at=only)
     if culprit.kind == "update":
         own, eager = (step.gradients.get(culprit.name) for step in (have, want))
         return ZERO_FOR_NONE if own and own.values and eager and not eager.values else None

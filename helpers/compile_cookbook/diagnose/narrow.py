@@ -21,8 +21,8 @@ _NO_SPLIT = Setting("torch._dynamo.config", "optimize_ddp", False)
 
 
 class Experiments(Protocol):
-    def passes(self, change: Change) -> bool:
-        """Whether the check passes with `change`."""
+    def passes(self, change: Change) -> bool | None:
+        """Whether the check passes with `change`. None if it gives no verdict on the fault."""
 
     def probe(self, step: int, *, compiled: bool) -> Recording: ...
 
@@ -60,12 +60,14 @@ def _ladder(subject: Recording, control: Recording) -> list[tuple[Part, Change]]
 
 
 def _bisect(
-    rungs: Sequence[tuple[Part, Change]], passes: Callable[[Change], bool]
-) -> tuple[Part, Change | None]:
+    rungs: Sequence[tuple[Part, Change]], passes: Callable[[Change], bool | None]
+) -> tuple[Part | None, Change | None]:
     low, high = 0, len(rungs)
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if passes(rungs[middle][1]) else (middle + 1, high)
+        if (passed := passes(rungs[middle][1])) is None:
+            return None, rungs[high][1] if high < len(rungs) else None
+        low, high = (low, middle) if passed else (middle + 1, high)
     return rungs[low] if low < len(rungs) else (Part.DYNAMO, None)
 
 
@@ -106,7 +108,7 @@ def narrow(
     assert evidence.control is not None
     trials: list[Trial] = []
 
-    def passes(change: Change) -> bool:
+    def passes(change: Change) -> bool | None:
         trials.append(Trial(describe(change), experiments.passes(change)))
         return trials[-1].passed
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ..core.recording import Event, Recording
 from ..core.results import Remark, WarningKind
+from ..core.sightings import Audit, Compilation
 from .decide import Decision, Evidence
 
 LEAST_SHARE = 0.5
@@ -22,19 +23,28 @@ def names_in_doubt(control: Recording) -> bool:
 def find_warnings(decision: Decision, evidence: Evidence, plain: Recording | None) -> list[Remark]:
     """`plain` is the control again, with no prefix in any name."""
     subject, control = evidence.subject, evidence.control or Recording()
-    found = [*_little_compiled(decision, subject), *_not_finite(subject, control)]
+    found = [*_little_compiled(decision, subject, control), *_not_finite(subject, control)]
     if control.steps:
         found += [*_same_batches(control), *_never_updated(control), *_prefixes(control, plain)]
     return found
 
 
-def _little_compiled(decision: Decision, subject: Recording) -> Iterator[Remark]:
-    shares = {rank: compilation.share for rank, compilation in enumerate(subject.compilations)}
-    rank = min(shares, key=shares.__getitem__, default=None)
-    if rank is not None and decision.verdict != "not_compiled" and shares[rank] < LEAST_SHARE:
-        facts = subject.ranks[rank]
-        if facts.compiled_share:
-            yield Remark(WarningKind.LITTLE_COMPILED, share=shares[rank], rank=rank)
+def _share(compilation: Compilation, audit: Audit) -> float:
+    """A recipe may leave out the embeddings and the head, however large the vocabulary is."""
+    sizes = audit.frozen | compilation.sizes
+    return max(
+        sum(sizes[name] for name in names & compilation.compiled)
+        / max(1, sum(sizes[name] for name in names))
+        for names in (set(sizes), sizes.keys() - compilation.vocabulary)
+    )
+
+
+def _little_compiled(
+    decision: Decision, subject: Recording, control: Recording
+) -> Iterator[Remark]:
+    shares = list(map(_share, subject.compilations, control.audits))
+    if decision.verdict != "not_compiled" and 0 < min(shares, default=0) < LEAST_SHARE:
+        yield Remark(WarningKind.LITTLE_COMPILED, share=min(shares), rank=shares.index(min(shares)))
 
 
 def _not_finite(subject: Recording, control: Recording) -> Iterator[Remark]:
@@ -46,7 +56,9 @@ def _not_finite(subject: Recording, control: Recording) -> Iterator[Remark]:
             if loss is not None and not math.isfinite(loss)
         )
         if (first := min(losses, default=None)) or Event.LOSS_NOT_FINITE in run.events:
-            eager = Event.LOSS_NOT_FINITE in control.events
+            eager: bool | None = Event.LOSS_NOT_FINITE in control.events
+            if not eager and (not first or first[0] > len(control.steps)):
+                eager = None
             yield Remark(WarningKind.LOSS_NOT_FINITE, first=first, without_compile=eager)
             return
 
@@ -66,7 +78,9 @@ def _same_batches(control: Recording) -> Iterator[Remark]:
     for one, other in itertools.combinations(range(len(audits)), 2):
         # The targets may differ where the inputs do not.
         same_loss = repr(facts[one].losses) == repr(facts[other].losses)
-        same = any(audits[one].batches) and audits[one].batches == audits[other].batches
+        # Before the first step, one rank alone may have tried the model out.
+        batches = [audits[rank].batches[len(control.steps) > 1 :] for rank in (one, other)]
+        same = any(batches[0]) and batches[0] == batches[1]
         same &= same_loss or audits[one].random_forward
         if same and _data_parallel(control, one, other):
             yield Remark(WarningKind.SAME_BATCHES, ranks=[one, other])
@@ -89,7 +103,7 @@ def _prefixes(control: Recording, plain: Recording | None) -> Iterator[Remark]:
         return
     pairs = [(a.names, b.names) for a, b in zip(control.audits, plain.audits, strict=True)]
     own, other = pairs[0]
-    if missed := sorted(other.loaded - own.loaded):
+    if not own.strips_prefix and (missed := sorted(other.loaded - own.loaded)):
         facts = {"prefix": own.prefix, "where": own.where, "name": missed[0], "count": len(missed)}
         yield Remark(WarningKind.PREFIX_IN_LOAD, **facts)
     own, other = max(pairs, key=lambda pair: pair[1].moved - pair[0].moved)

@@ -32,16 +32,21 @@ def report_status(text: str) -> None:
         write_atomic(_status_file, text.encode())
 
 
-def finish(*, leave: bool = False) -> NoReturn:
-    """Count as having returned None, and wait here for the agent to end this process.
-
-    Nothing unwinds, so no `finally` block or signal handler of a script saves a checkpoint.
-    With `leave` it exits at once, and a peer that still waits for it gets an error.
-    """
+def count_as_finished() -> None:
+    """As having returned None."""
     assert _value_file is not None
     with suppress(ValueError):  # Not the main thread.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     write_atomic(_value_file, pickle.dumps(cloudpickle.dumps(None)))
+
+
+def finish(*, leave: bool = False) -> NoReturn:
+    """Count as finished, and wait here for the agent to end this process.
+
+    Nothing unwinds, so no `finally` block or signal handler of a script saves a checkpoint.
+    With `leave` it exits at once, and a peer that still waits for it gets an error.
+    """
+    count_as_finished()
     while not leave:
         time.sleep(60)
     os._exit(0)

@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -24,7 +26,7 @@ class CompilationWatcher:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._graphs = recorder, recorder.graphs
         self._sizes: dict[str, int] = {}  # Of the parameters that take part in training.
-        self._since_update: set[str] = set()  # Compiled since their optimizer last stepped.
+        self._since_update: set[str] = set()  # A graph has trained since their last update.
         self._lapsed: set[str] = set()  # Compiled once, and not for their latest update.
         self._lapse: GaveUp | None = None
         self._first_handle: int | None = None  # Of the hooks that came after the first graph.
@@ -50,11 +52,11 @@ class CompilationWatcher:
         self._handles_seen, first = RemovableHandle.next_id, self._first_handle
         for name, module in self._recorder.models.named_modules().items():
             for key, hook in torch_private.module_hooks(module).items():
-                function = getattr(hook, "func", getattr(hook, "hook", hook))
+                function: Any = hook.func if isinstance(hook, partial) else hook
                 code = getattr(function, "__code__", getattr(function.__call__, "__code__", None))
                 if first is not None and key >= first and code and not is_torchs(code.co_filename):
                     where = portable(f"{code.co_filename}:{code.co_firstlineno}")
-                    self._late_hooks.setdefault(key, LateHook(name, where, self._recorder.number))
+                    self._late_hooks.setdefault(key, LateHook(name, where))
 
     def _end_step(self, number: int, step: OpenStep, activity: Activity) -> None:
         self._find_late_hooks()
@@ -62,13 +64,19 @@ class CompilationWatcher:
         trained = {name for name, one in step.updated.items() if one.gradient() is not None}
         for name in trained | activity.parameters:
             self._sizes[name] = math.prod(step.parameters[name].layout.shape)
-        self._since_update |= activity.parameters
+        # A parameter that this rank's graphs leave out may still get a gradient from its peers.
+        if activity.parameters:
+            self._since_update = set(step.parameters)
         self._lapsed |= trained & self._graphs.compiled_parameters
         self._lapsed -= self._since_update
         self._since_update -= step.updated.keys()
         self._follow_lapse(number)
         self.state = Compilation(
-            self._share(step), tuple(self._graphs.limits), tuple(self._late_hooks.values())
+            sizes=self._sizes,
+            compiled=frozenset(self._graphs.compiled_parameters),
+            vocabulary=self._vocabulary(step),
+            limits=tuple(self._graphs.limits),
+            late_hooks=tuple(self._late_hooks.values()),
         )
         self._recorder.store.put("compilation", own_rank(), number, self.state)
 
@@ -86,22 +94,13 @@ class CompilationWatcher:
         else:
             graphs.gave_up = graphs.gave_up or [self._lapse, *graphs.limits][-1]
 
-    def _share(self, step: OpenStep) -> float:
-        """A recipe may leave out the embeddings and the head, however large the vocabulary is."""
-        modules, compiled = self._recorder.models.modules, self._graphs.compiled_parameters
-        tables = [*modules(nn.Embedding), *modules(nn.EmbeddingBag)]
-        rows = {table.num_embeddings for table in tables}
+    def _vocabulary(self, step: OpenStep) -> frozenset[str]:
+        modules = self._recorder.models.named_modules().items()
+        tables = {n: m for n, m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+        rows = {table.num_embeddings for table in tables.values()}
         shapes = {name: one.layout.shape for name, one in step.parameters.items()}
-        lookups = {
-            f"{n}.weight" for n, m in self._recorder.models.named_modules().items() if m in tables
-        }
         heads = [name for name, shape in shapes.items() if len(shape) == 2 and shape[0] in rows]
-        layers = self._sizes.keys() - lookups - set(heads[-1:])
-        shares = (
-            self._size(names & compiled) / max(1, self._size(names))
-            for names in (set(self._sizes), layers)
-        )
-        return max(shares)
+        return frozenset([*(f"{name}.weight" for name in tables), *heads[-1:]])
 
     def is_settled(self) -> bool:
         graphs, steps = self._graphs, len(self._recorder.losses)

@@ -64,7 +64,7 @@ class OptimizerHooks:
         self._recorder, self._spec = recorder, recorder.spec
         self._on_backward, self._on_step = before_backward, after_step
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
-        self._backward_passes = 0
+        self._backward_passes, self._in_backward_call = 0, False
         self._losses: list[Tensor] = []
         self._engines: set[int] = set()
         self._partitions: set[int] = set()  # The optimizers inside ZeRO, by id.
@@ -73,10 +73,16 @@ class OptimizerHooks:
         backward, negate = torch.autograd.backward, self._spec.negate_rank == own_rank()
 
         def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if self._in_backward_call:  # A torch function mode calls it a second time.
+                return backward(tensors, *args, **kwargs)
             self._note_backward(tensors)
             if negate and not torch_private.in_backward():
                 tensors = torch_private.map_tensors(torch.neg, tensors)
-            backward(tensors, *args, **kwargs)
+            self._in_backward_call = True
+            try:
+                backward(tensors, *args, **kwargs)
+            finally:
+                self._in_backward_call = False
 
         torch.autograd.backward = torch_private.untraced(watched_backward)
         register_optimizer_step_pre_hook(self._before_step)

@@ -41,6 +41,20 @@ def perturb_layers(sign: int) -> None:
     register_module_forward_hook(hook)
 
 
+def _summed_in_float32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Eager may add up a 16-bit weight's gradient in 16 bits, unlike a compiler."""
+    if func not in (F.layer_norm, F.group_norm, F.rms_norm, F.embedding):
+        return func(*args, **kwargs)
+    floats = [t for t in torch_private.tensors_in((args, kwargs)) if t.is_floating_point()]
+    narrow = all(t.element_size() == 2 for t in floats) and not kwargs.get("max_norm")
+    if not narrow or torch.is_autocast_enabled(floats[0].device.type):
+        return func(*args, **kwargs)
+    args, kwargs = torch_private.map_tensors(
+        lambda t: t.float() if t.is_floating_point() else t, (args, kwargs)
+    )
+    return func(*args, **kwargs).to(floats[0].dtype)
+
+
 class PerturbLowPrecision(TorchFunctionMode):
     """Moves only 16-bit and TF32 results, to show how much each gradient depends on them."""
 
@@ -59,7 +73,7 @@ class PerturbLowPrecision(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = _summed_in_float32(func, args, kwargs or {})
         name = getattr(func, "__name__", "")
         if type(result) is tuple and result and re.search("attention|lstm|gru", name):
             return self._moved(func, name, args, result[0]), *result[1:]

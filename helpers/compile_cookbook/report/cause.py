@@ -38,9 +38,8 @@ def fix(cause: Cause | None, known: str | None) -> str | None:
 
 
 def trials(cause: Cause) -> list[str]:
-    return [
-        f"{'passes' if one.passed else 'still fails'} with {one.change}" for one in cause.trials
-    ]
+    words = {True: "passes", False: "still fails", None: "cannot be judged"}
+    return [f"{words[one.passed]} with {one.change}" for one in cause.trials]
 
 
 def whereabouts(failures: Sequence[Failure], ranks: Sequence[RankFacts]) -> str:
@@ -61,8 +60,9 @@ def files(found: Files) -> str:
     text = "an overlay mount kept existing files unchanged."
     if found.protection == "python":
         text = (
-            "no overlay mount could be used, so existing files were protected only from Python's "
-            "own writes, torch.save and safetensors, and not from other native code or programs."
+            "no overlay mount could be used where the script writes, so existing files were "
+            "protected from Python's own writes, torch.save and safetensors, and not from other "
+            "native code or programs."
         )
     if found.spared:
         text += f" The script would have changed or removed {some(found.spared)}."
@@ -77,7 +77,7 @@ def upstream_report(result: ResultData) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
     what = "Wrong results" if result.verdict == "mismatch" else "An error"
     lines = [
-        f"{what} under torch.compile, in {cause.part}",
+        f"{what} under torch.compile" + f", in {cause.part}" * bool(cause.part),
         result.reason,
         f"Command: {shlex.join([*launch, *(result.arguments or [])])}",
         f"Setup: {versions}; {result.hardware}; {result.dist_backend or 'no process group'}; "

@@ -78,7 +78,12 @@ def summary(result: ResultData) -> dict[str, str]:
 
 def advice(result: ResultData) -> dict[str, str]:
     found = result.cause
-    part = found and f"{found.part}. It {'; '.join(cause.trials(found))}.".removesuffix(" It .")
+    part = (
+        found
+        and f"{found.part or 'Not found'}. It {'; '.join(cause.trials(found))}.".removesuffix(
+            " It ."
+        )
+    )
     lines = {"Part": part, "Fix": result.fix, "See": result.troubleshooting}
     return {label: text for label, text in lines.items() if text}
 

@@ -16,10 +16,13 @@ def _little_compiled(share: float, rank: int) -> tuple[str, str]:
     )
 
 
-def _not_finite(first: tuple[int, int, float] | None, without_compile: bool) -> tuple[str, str]:
+def _not_finite(
+    first: tuple[int, int, float] | None, without_compile: bool | None
+) -> tuple[str, str]:
     what = "is {2} at step {0} on rank {1}".format(*first) if first else "is nan or inf"
+    when = {True: ", without compile too", False: ", only with compile", None: ""}
     return (
-        f"The loss {what}, {'without compile too' if without_compile else 'only with compile'}.",
+        f"The loss {what}{when[without_compile]}.",
         "Find the term that is not finite, such as a mean over a batch whose labels are all "
         "ignore_index, and leave it out or divide by at least 1.",
     )

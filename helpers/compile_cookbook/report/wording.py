@@ -198,6 +198,10 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Note.STEPS_LEFT_OUT: _PARTED + "Only the steps before it were compared.",
     Note.WATCHED_LONGER: "To see whether compilation settles, the run as written went on to step "
     "{steps}. The numbers of the further steps were not compared.",
+    Note.WATCH_CUT_SHORT: "Step {step} did not come within the timeout, with compile or without. "
+    "That is after the steps that were asked for, and may be a long evaluation or a hang.",
+    Note.NOT_AUDITED: "The script fails under the hooks that look for warnings, so most kinds of "
+    "warning were not looked for.",
     Note.LIMIT_ELSEWHERE: lambda found: f"Outside the model's training pass, {_limit(found)}.",
     Note.NO_REFERENCE: "Not checked: there is no one-process reference, so a fault that both runs "
     "share and that keeps the replicas equal passes, such as a sum in place of a mean. Each rank "

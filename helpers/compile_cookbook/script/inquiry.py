@@ -48,6 +48,10 @@ def _attempt(runs: Runs, **changes: object) -> Findings:
     if control.timed_out:
         return Findings(Evidence(Recording(), control))
     subject = runs.as_written()
+    if control.failures and not subject.failures and changes.get("audit", True):
+        found = _attempt(runs, **changes, audit=False)  # Its hooks are the only other difference.
+        cured = found.evidence.control and not found.evidence.control.failures
+        return replace(found, notes=found.notes + [Remark(Note.NOT_AUDITED)] * bool(cured))
     if not subject.failures:
         return compare(runs, subject, control)
     if control.failures:
@@ -57,6 +61,9 @@ def _attempt(runs: Runs, **changes: object) -> Findings:
     if again.failures and len(again.steps) < len(control.steps):
         once = Remark(Obstacle.RUNS_ONLY_ONCE, failure=subject.failures[0])
         return Findings(Evidence(subject, control, obstacle=once))
+    if subject.timed_out and again.timed_out and len(subject.steps) == len(control.steps):
+        found = compare(runs, replace(subject, failures=[], timed_out=False), control)
+        return replace(found, notes=[*found.notes, Remark(Note.WATCH_CUT_SHORT, step=failed_at)])
     # It may have failed in a step that only a run that was still recompiling had reached.
     return Findings(Evidence(subject, replace(control, failures=again.failures)))
 

@@ -24,16 +24,20 @@ class _Experiments:
     runs: Runs
     found: Findings
 
-    def passes(self, change: Change) -> bool:
+    def passes(self, change: Change) -> bool | None:
         evidence = self.found.evidence
         assert evidence.control is not None
         if (shown := self.found.fault) and shown.remedy:  # A second opinion has run its remedy.
             return change == shown.remedy[1]
         run_to = 1 + _steps_taken(evidence) if evidence.subject.failures else 0
         run = self.runs.following("with a change", compiled=True, change=change, run_to=run_to)
-        if run.failures:
-            return False
-        return decide(compare(self.runs, run, evidence.control).evidence).verdict == "pass"
+        if run.failures:  # Another error than the one in question says nothing of that.
+            same = [f.exception for f in evidence.subject.failures[:1]] == [
+                run.failures[0].exception
+            ]
+            return False if same and not run.timed_out else None
+        verdict = decide(compare(self.runs, run, evidence.control).evidence).verdict
+        return {"pass": True, "mismatch": False}.get(verdict)
 
     def probe(self, step: int, *, compiled: bool) -> Recording:
         return self.runs.following("watching each module", compiled=compiled, probe_step=step)

@@ -79,6 +79,7 @@ def run_on_rank(request: ScriptRequest, spec: RunSpec, store: Store, layer: Laye
     if spec.probe_step:
         Probes(recorder)
     stopper = Stopper(request, recorder, CompilationWatcher(recorder))
+    stopper.end_at_join()
     before_backward = _watch_float32_regions(recorder)
     OptimizerHooks(
         recorder, before_backward=before_backward, after_step=stopper.after_step

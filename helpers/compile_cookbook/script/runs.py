@@ -45,7 +45,7 @@ class Runs:
         self._threads = int(asked) if asked.isdecimal() and int(asked) else default
 
     def control(self, **changes: Any) -> Recording:
-        spec = self._named("without compile", RunSpec("", audit=True, **changes))
+        spec = self._named("without compile", replace(RunSpec("", audit=True), **changes))
         recording, self._control = self._record("without compile", spec), spec
         # Without root, an overlay cannot copy up a file that has another owner or group.
         refused = any(os.strerror(errno.EOVERFLOW) in f.story for f in recording.failures)

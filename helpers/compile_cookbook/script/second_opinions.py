@@ -41,13 +41,18 @@ def _stale_cache(runs: Runs, found: Findings) -> Findings:
     cached = runs.following("with the cache", compiled=True, fallback_random="never")
     if Event.CACHE_HIT not in cached.events:
         return found
-    fresh = runs.following("with no cache", compiled=True, fallback_random="never", change=NO_CACHE)
+    fresh_run = {"compiled": True, "fallback_random": "never", "change": NO_CACHE}
+    fresh = runs.following("with no cache", **fresh_run)
     if not fresh.steps:
         return found
     if cached.failures and not fresh.failures:
         return replace(found, evidence=replace(found.evidence, subject=cached), fault=STALE_CACHE)
     precision = replace(between_ranks(fresh.steps), zero=against_control(fresh.steps).zero)
-    return _with_fault(found, compare_runs(cached.steps, fresh.steps, precision), STALE_CACHE)
+    rows = compare_runs(cached.steps, fresh.steps, precision)
+    if first_finding(rows):  # Two equal runs need not agree on a GPU.
+        again = runs.following("with no cache again", **fresh_run)
+        rows = compare_runs(cached.steps, fresh.steps, precision, [again.steps])
+    return _with_fault(found, rows, STALE_CACHE)
 
 
 def second_opinions(runs: Runs, found: Findings) -> Findings:

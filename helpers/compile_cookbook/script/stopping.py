@@ -2,8 +2,11 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
-from ..launch.rank import finish
+from torch.distributed.algorithms.join import Join
+
+from ..launch.rank import count_as_finished, finish
 from ..launch.worker import own_rank
 from ..observe.compilation import CompilationWatcher
 from ..observe.hooks import OptimizerHooks
@@ -55,6 +58,20 @@ class Stopper:
             if any(votes) or all(v is not None or e for v, e in zip(votes, ended, strict=True)):
                 return any(votes)
             time.sleep(0.005)
+
+    def end_at_join(self) -> None:
+        """A rank that runs out of batches under `Join` is done, but serves its peers."""
+        leave = Join.__exit__
+
+        def __exit__(join: Join, kind: Any, *details: Any) -> None:
+            if kind or not self._recorder.losses or not vars(join).get("_enable"):
+                return leave(join, kind, *details)
+            self._recorder.store.put("vote", own_rank(), 0, False)
+            count_as_finished()
+            leave(join, kind, *details)
+            finish()
+
+        Join.__exit__ = __exit__  # type: ignore[method-assign]
 
     def script_ended(self) -> None:
         self._recorder.store.put("vote", own_rank(), 0, False)

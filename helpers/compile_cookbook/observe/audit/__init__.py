@@ -2,6 +2,7 @@
 are audited, where a hook or a patch can break no graph."""
 
 import inspect
+import math
 
 from torch import nn
 
@@ -58,12 +59,24 @@ class Auditor:
         self._idle.look(step)
         self._names.look(step)
 
+    def _frozen(self, step: OpenStep) -> dict[str, int]:
+        called = (
+            m for m in self._recorder.models.modules(nn.Module) if id(m) in self._batches.called
+        )
+        own = {id(p) for module in called for p in module.parameters(recurse=False)}
+        return {
+            name: math.prod(one.layout.shape)
+            for name, one in step.parameters.items()
+            if id(one.parameter) in own and not one.parameter.requires_grad
+        }
+
     def _end_step(self, number: int, step: OpenStep, activity: Activity) -> None:
         roots = self._recorder.models.roots
         audit = Audit(
             batches=tuple(self._batches.steps),
             random_forward=self._batches.random_forward,
             data_ranks=frozenset(rank for root in roots for rank in data_parallel_ranks(root)),
+            frozen=self._frozen(step),
             never_updated=self._idle.names(),
             stale_tensors=self._idle.stale,
             uninitialised=tuple(self._uninitialised),

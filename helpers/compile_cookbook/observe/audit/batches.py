@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from ...core import torch_private
@@ -20,6 +20,7 @@ class Batches:
     def __init__(self) -> None:
         self.steps: list[str] = []
         self.random_forward = False
+        self.called: set[int] = set()  # The modules that ran with gradients on, by id.
         self._seen: list[str] = []
         self._depth = self._calls = 0
         self._state: list[bytes] = []
@@ -28,7 +29,11 @@ class Batches:
         register_module_forward_hook(self._leave, always_call=True)
 
     def _enter(self, module: nn.Module, args: Any) -> None:
+        if torch_private.is_being_traced():
+            return
         self._depth += 1
+        if torch.is_grad_enabled():
+            self.called.add(id(module))
         if self._depth == 1:
             # A module with no parameters is an augmentation or a loss, and no model.
             trains = torch.is_grad_enabled() and next(module.parameters(), None) is not None
@@ -39,9 +44,18 @@ class Batches:
             self._seen += filter(None, map(digest, torch_private.tensors_in(args)))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if torch_private.is_being_traced():
+            return
         self._depth = max(0, self._depth - 1)
-        if not self._depth and self._state:
-            self.random_forward |= self._state != torch_random_state()
+        if not self._depth and self._state and self._state != torch_random_state():
+            self.random_forward = True
+            if type(output) is Tensor and output.grad_fn and output.dim() > 1:
+                output.register_hook(self._note_rows)
+
+    def _note_rows(self, gradient: Tensor | None) -> None:
+        """Ranks may share their input, such as a whole graph, and each take other rows of it."""
+        if gradient is not None and gradient.layout == torch.strided:
+            self._seen.append(digest(gradient.flatten(1).any(1).cumsum(0)) or "")
 
     def end_step(self) -> None:
         seen, self._seen = "".join(self._seen), []

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...core import torch_private
 from .. import structure
 from ..adapters import LocalParameter, has_values, local
-from ..models import Models, outermost_modules
+from ..models import Models, live, outermost_modules
 from ..recorder import OpenStep
 from .digest import digest
 
@@ -67,7 +67,9 @@ class NeverUpdated:
             for name, parameter in structure.parameters(root).items():
                 label = known.get(id(parameter), f"{name} of {kind}")
                 in_modules.setdefault(id(parameter), (label, parameter))
-        for key, (name, parameter) in in_modules.items():
+        alone = (p for p in live(nn.Parameter) if type(p) is nn.Parameter)
+        others = {id(p): (f"one of shape {tuple(p.shape)} in no module", p) for p in alone}
+        for key, (name, parameter) in (others | in_modules).items():
             waits = parameter.is_leaf and parameter.requires_grad and parameter.grad is not None
             if (waits or key in self._found) and not self._models.is_optimized(parameter):
                 self._found[key] = name, parameter
@@ -85,5 +87,6 @@ class NeverUpdated:
         ]
         # An optimizer may update float32 copies, by less than the model's own weights can show.
         ranks = dist.get_world_size() if dist.is_initialized() else 1
-        copies = ranks * sum(self._master_weights.values())
-        return () if copies >= sum(p.numel() for _, p in idle) else tuple(name for name, _ in idle)
+        copies, sizes = list(self._master_weights.values()), [p.numel() for _, p in idle]
+        flat = any(sum(sizes) <= n * sum(copies) < 1.05 * sum(sizes) for n in (1, ranks))
+        return () if flat else tuple(name for name, p in idle if p.numel() not in copies)

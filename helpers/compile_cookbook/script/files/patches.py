@@ -193,6 +193,11 @@ class _Handlers:
 
         return handler
 
+    def database(self, original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+        named = os.fsdecode(database).startswith((":memory:", "file:"))
+        actual = database if named else self.actual(database, os.O_RDWR | os.O_CREAT)
+        return original(actual, *args, **kwargs)
+
     def refuse(self, event: str, args: tuple[Any, ...]) -> None:
         """An audit hook, for a write that gets round the patches, as `io.FileIO` does."""
         if event != "open" or getattr(_state, "suspended", False) or not args[2] & _WRITES:
@@ -240,12 +245,17 @@ def install(view: View, *, alone: bool) -> None:
     table |= {
         io.open: handlers.open,
         torch.save: handlers.native(1, "f", overwrite),
+        torch.export.save: handlers.native(1, "f", overwrite),
+        torch.export.load: handlers.native(0, "f", os.O_RDONLY),
         torch.load: handlers.native(0, "f", os.O_RDONLY),
     }
-    if alone and importlib.util.find_spec("safetensors"):
+    if importlib.util.find_spec("_sqlite3"):
+        table[importlib.import_module("_sqlite3").connect] = handlers.database
+    if importlib.util.find_spec("safetensors"):
         safetensors = importlib.import_module("safetensors")
         table[safetensors.serialize_file] = handlers.native(1, "filename", overwrite)
-        table[safetensors.safe_open] = handlers.native(0, "filename", os.O_RDONLY)
+        if alone:  # It is a class, which a function cannot stand in for everywhere.
+            table[safetensors.safe_open] = handlers.native(0, "filename", os.O_RDONLY)
     _replace_everywhere({id(f): _Patched(f, handler) for f, handler in table.items()})
     _patch_method(torch.jit.RecursiveScriptModule, "save", handlers.native(1, "f", overwrite))
     _patch_method(torch.jit.ScriptModule, "save", handlers.native(1, "f", overwrite))
@@ -258,5 +268,4 @@ def install(view: View, *, alone: bool) -> None:
         open_store(original, store, file_name, *args, **kwargs)
 
     _patch_method(dist.FileStore, "__init__", file_store)
-    if alone:
-        sys.addaudithook(handlers.refuse)
+    sys.addaudithook(handlers.refuse)

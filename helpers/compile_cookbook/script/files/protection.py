@@ -4,6 +4,7 @@ import getpass
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -19,6 +20,15 @@ from .view import View
 
 # What tempfile, multiprocessing and torch would have removed, had the script reached its end.
 _TEMPORARY = re.compile(r"tmp\w{8}(\..*)?|pymp-.*|torch-shm-dir-.*|torchelastic_.*")
+_IN_A_CACHE = re.compile(
+    r"[a-z2-7]{2}|[\w-]{40,}|tmp\w{8}|py\d+_\w+"
+    r"|aotautograd|fxgraph|locks|precompiled_headers|triton|cache|dynamo|bisect"
+)
+
+
+def _only_cache(folder: Path) -> bool:
+    """A variable may name a folder that has much else in it, such as /scratch/$USER."""
+    return all(_IN_A_CACHE.fullmatch(path.name) for path in folder.glob("*"))
 
 
 def _caches() -> list[Path]:
@@ -30,10 +40,11 @@ def _caches() -> list[Path]:
         "TORCH_EXTENSIONS_DIR": Path("~/.cache/torch_extensions"),
     }
     found = [Path(os.environ.get(name) or path).expanduser() for name, path in defaults.items()]
+    found = [p for p in found if p in map(Path.expanduser, defaults.values()) or _only_cache(p)]
     # Inductor keeps its precompiled headers in the default folder, whatever the variable says.
-    for cache in (found[0], defaults["TORCHINDUCTOR_CACHE_DIR"]):
+    for cache in {os.environ.get("TORCHINDUCTOR_CACHE_DIR"), defaults["TORCHINDUCTOR_CACHE_DIR"]}:
         with suppress(OSError):
-            cache.mkdir(parents=True, exist_ok=True)
+            Path(cache or ".").mkdir(parents=True, exist_ok=True)
     return [p.resolve() for p in (*found, defaults["TORCHINDUCTOR_CACHE_DIR"]) if p.is_dir()]
 
 
@@ -76,15 +87,17 @@ class Layer:
 
     def protection(self) -> Literal["overlay", "python"]:
         covered = any(map(self.overlay.cwd.is_relative_to, self.overlay.layers()))
-        return "overlay" if covered else "python"
+        patched = self.view().differs() or self._aside.exists()
+        return "overlay" if covered and not patched else "python"
 
     def keep(self) -> Files:
         """Put the run's new files in their places."""
         view, layers = self.view(), self.overlay.layers()
         rendezvous, created = set(view.marked("rendezvous")), []
         spared = {*view.marked("changed"), *view.marked("gone")}
+        remade = set(view.marked("remade"))
         for folder, written in [*layers.items(), (Path("/"), self._aside)]:
-            for source, path in _differences(written, folder):
+            for source, path in _differences(written, folder, remade):
                 if "__pycache__" in path.parts or path in rendezvous or _is_temporary(path):
                     continue
                 if os.path.lexists(path):
@@ -103,12 +116,20 @@ def _is_temporary(path: Path) -> bool:
     return in_temp and bool(_TEMPORARY.fullmatch(path.name))
 
 
-def _differences(written: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
-    """What a layer has, with its real place, down to where that is no existing folder."""
+def _is_opaque(folder: Path) -> bool:
+    return sys.platform == "linux" and "user.overlay.opaque" in os.listxattr(folder)
+
+
+def _differences(written: Path, folder: Path, remade: set[Path]) -> Iterator[tuple[Path, Path]]:
+    """What a layer has, with its real place, down to where that is no existing folder.
+
+    A folder that the run removed and made again counts as one, or two checkpoints would be mixed.
+    """
     for source in sorted(written.iterdir()) if written.is_dir() else []:
         path = folder / source.name
-        if source.is_dir() and not source.is_symlink() and path.is_dir():
-            yield from _differences(source, path)
+        both = source.is_dir() and not source.is_symlink() and path.is_dir()
+        if both and path not in remade and not _is_opaque(source):
+            yield from _differences(source, path, remade)
         else:
             yield source, path
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-Mark = Literal["new", "changed", "gone", "dated", "rendezvous"]
+Mark = Literal["new", "changed", "gone", "dated", "rendezvous", "remade"]
 _MOST_LINKS = 40
 
 
@@ -133,6 +133,7 @@ class View:
     def make_folder(self, path: str, mode: int) -> None:
         if self.has("gone", path) and os.path.isdir(path) and not os.path.islink(path):
             Path(self._file("gone", path)).unlink(missing_ok=True)  # Its content stays hidden.
+            self.mark("remade", path)
         elif self.has("gone", path):
             raise PermissionError(errno.EPERM, "the check cannot put a folder in its place", path)
         else:
