@@ -4,20 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import CheckFailed, UsageError
-from .report.result import Result
 
 if TYPE_CHECKING:
     from .recipe.cookbook import Cookbook
     from .recipe.job import Job
+    from .report.result import Result
     from .script.check import check_script
     from .workloads import Workload
 
 __all__ = ["CheckFailed", "Cookbook", "Job", "Result", "UsageError", "Workload", "check_script"]
 
-# These import torch, which the command line should not wait for before it reports a typo.
+# Neither the command line nor a process that a checked script starts should wait for these.
 _LAZY = {
     "Cookbook": ".recipe.cookbook",
     "Job": ".recipe.job",
+    "Result": ".report.result",
     "Workload": ".workloads",
     "check_script": ".script.check",
 }

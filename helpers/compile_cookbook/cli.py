@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 
 from .commands import cells, recipes
-from .commands.status import Status, gravest, status_of
+from .commands import check as check_command
+from .commands.status import Status, gravest
 from .core.errors import UsageError
-from .core.files import write_atomic
 from .core.settings import writable_directory
 from .launch.machine import Machine, require_reachable
 from .recipe import frameworks
@@ -157,7 +157,15 @@ def sweep(file: Path, out: str | None) -> None:
 
 
 @main.command(context_settings={"allow_interspersed_args": False, "show_default": True})
-@click.option("--world-size", metavar="N", default=str(request.WORLD_SIZE), help="Ranks to start.")
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for torchrun -m.")
+@click.option("--command", is_flag=True, help="The rest of the line starts its own ranks.")
+@click.option("--device", metavar="cpu", help="Run a script that was written for CUDA on CPUs.")
+@click.option(
+    "--world-size",
+    metavar="N",
+    default=str(request.WORLD_SIZE),
+    help="Ranks to start, and GPUs that --device cpu pretends to have.",
+)
 @click.option(
     "--steps", metavar="N", default=str(request.STEPS), help="Steps of each optimizer to watch."
 )
@@ -167,51 +175,30 @@ def sweep(file: Path, out: str | None) -> None:
     default=f"{request.TIMEOUT:g}",
     help="Seconds for each run, start-up and compilation included.",
 )
-@click.option("--json", "json_file", metavar="FILE", help="Write the result there too.")
-@click.option("--out", metavar="DIR", help="Keep the JSON, an HTML report and every rank's log.")
 @click.option("--strict", is_flag=True, help="Exit with status 1 on any warning.")
+@click.option("--out", metavar="DIR", help="Keep the JSON, an HTML report and every rank's log.")
+@click.option("--json", "json_file", metavar="FILE", help="Write the result there as JSON.")
+@click.option("--junit", metavar="FILE", help="Write the result there as JUnit XML.")
 @click.argument("script")
 @click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
-def check(
-    script: str, args: tuple[str, ...], json_file: str | None, strict: bool, **parameters: Any
-) -> None:
-    """Check an unmodified training script.
+def check(json_file: str | None, junit: str | None, strict: bool, **parameters: Any) -> None:
+    """Check an unmodified training script, module or command.
 
     SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
     after its first optimizer steps. If the two differ, it runs a few more times to find out why.
-    Existing files are protected, and the new files of the run as written stay. What it sends over
-    the network, as to an experiment tracker, is sent once for each run.
+    Existing files are protected. What it sends over the network, as to an experiment tracker, is
+    sent once for each run.
 
     Options go before SCRIPT. Everything after it is the script's own.
 
     Exit status: 0 passed, 1 failed, 2 wrong usage, 3 could not be judged.
     """
     with _usage_errors():
-        asked = request.ScriptRequest.of(script, args, **parameters)
-        target = None if json_file is None else _json_target(json_file, asked.path)
+        asked = request.ScriptRequest.of(**parameters)
+        json = check_command.target("--json", json_file, asked.path)
+        junit_xml = check_command.target("--junit", junit, asked.path)
         from .script.check import run_request
 
         result = run_request(asked)
-    heading, _, body = repr(result).partition("\n")
-    colour = "red" if result.verdict != "pass" else "yellow" if result.warnings else "green"
-    _console().print(heading, style=f"bold {colour}")
-    _console().print(body)
-    if target:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists() and not target.is_file():  # Such as /dev/stdout.
-            target.write_text(result.to_json(), encoding="utf-8")
-        else:
-            write_atomic(target.resolve(), result.to_json().encode())
-    warned = strict and result.warnings
-    raise SystemExit(Status.FAILED if warned else status_of(result, cuda_required=False))
-
-
-def _json_target(given: str, script: Path) -> Path:
-    target = Path(given).expanduser().absolute()
-    if target.is_dir():
-        raise UsageError(f"--json must be a file, but {target} is a directory.")
-    # With its value left out, the option would take the script's name.
-    if target.suffix == ".py" or (target.exists() and target.samefile(script)):
-        raise UsageError(f"--json {given} names a script, which would be overwritten.")
-    writable_directory("The folder of --json", target.parent)
-    return target
+    status = check_command.report(result, _console(), strict=strict, json=json, junit_xml=junit_xml)
+    raise SystemExit(status)

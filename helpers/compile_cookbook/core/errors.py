@@ -20,6 +20,10 @@ class ObserverError(BaseException):
     """A step could not be recorded. That is no fault of a script, which must not catch it."""
 
 
+class NoRoom(ObserverError):
+    """The disk cannot hold a script's record."""
+
+
 def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
     """The error for a name that is not one of `valid`."""
     names = list(valid)

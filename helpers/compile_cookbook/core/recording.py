@@ -53,6 +53,8 @@ class Event(StrEnum):
     FALLBACK_RANDOM = auto()
     FLOAT32_REGION = auto()  # Under autocast, with a backward pass that autocast would narrow.
     LOSS_NOT_FINITE = auto()
+    SKETCHED = auto()  # And so the optimizers got stand-ins for their gradients.
+    STARTS_RANKS = auto()
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,19 @@ class InMemory:
 
 
 @dataclass(frozen=True)
+class Sketched:
+    """A large tensor, of which only a sketch is kept. Equal tensors have equal sketches."""
+
+    sketch: Values
+    dtype: torch.dtype
+    rms: float = field(compare=False)  # The sketch's estimate.
+    sample: Values | None = field(default=None, compare=False)  # Evenly spaced elements.
+
+    def load(self) -> Tensor:
+        return self.sketch.load()
+
+
+@dataclass(frozen=True)
 class TensorRecord:
     values: Values | None  # This rank's shard. None for a gradient that is None.
     layout: Layout
@@ -141,6 +156,7 @@ class Conditions:
     # Of its communication.
     collectives: int = 0  # Since the run began.
     exchanged_activations: bool = False  # Known only under RunSpec.watch_exchanges.
+    sent_activations: bool = False  # From one rank to another, as in a pipeline.
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Obstacle(StrEnum):
     SWAMPED = auto()
     UNINITIALISED = auto()
     STILL_RECOMPILING = auto()
+    NEEDS_GPU = auto()  # Its verdict is unsupported.
 
 
 class Note(StrEnum):
@@ -84,6 +85,11 @@ class Note(StrEnum):
     WATCH_CUT_SHORT = auto()
     LIMIT_ELSEWHERE = auto()
     NOT_AUDITED = auto()
+    SKETCHED = auto()
+    ONE_UPDATE = auto()
+    REHEARSAL = auto()
+    OWN_RANKS = auto()
+    REPLICAS_NOT_CHECKED = auto()
 
 
 class WarningKind(StrEnum):
@@ -204,6 +210,7 @@ class Files:
     protection: Literal["overlay", "python"]
     created: list[str]  # By the run as written. They stay.
     spared: list[str]  # It tried to change or remove these.
+    dropped: list[str] = field(default_factory=list)  # New, but made from stand-in gradients.
 
 
 @dataclass(frozen=True)
@@ -289,6 +296,7 @@ class ResultData:
     # These are a script's.
     files: Files | None = None
     cause: Cause | None = None
+    command: list[str] | None = None  # What a user would type to run it without the check.
     arguments: list[str] | None = None
     fix: str | None = None
     troubleshooting: str | None = None

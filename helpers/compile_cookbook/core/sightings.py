@@ -35,6 +35,7 @@ class Audit:
     """Of the run without compile, at its last step."""
 
     batches: tuple[str, ...] = ()  # A digest of each step's inputs. Empty where none was seen.
+    first_input: str = ""  # Of the first forward pass alone.
     random_forward: bool = False
     data_ranks: frozenset[int] = frozenset()  # Empty if no wrapper names them.
     frozen: dict[str, int] = field(default_factory=dict)  # Sizes, of those that training calls.

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .files import safe_stem, write_atomic
-from .recording import Event, Recording, Step
+from .recording import Event, Recording, Sketched, Step
 from .results import Failure, RankFacts
+from .sketch import sketch
 
 Part = Literal["step", "facts", "checkpoint", "audit", "compilation", "probes", "vote"]
 
@@ -75,6 +76,14 @@ class Store:
             path.parent.mkdir(exist_ok=True)
             write_atomic(path, data)
         return Stored(path, tensor.dtype, tuple(tensor.shape))
+
+    def put_sketch(self, tensor: Tensor, *, with_sample: bool) -> Sketched:
+        sums, numel = sketch(tensor), max(1, tensor.numel())
+        dense = tensor.to_dense() if with_sample else None
+        sample = None if dense is None else self.put_tensor(dense.flatten()[:: 1 + numel // 4096])
+        return Sketched(
+            self.put_tensor(sums), tensor.dtype, float(sums.norm()) / numel**0.5, sample
+        )
 
     def put(self, part: Part, rank: int, number: int, value: object) -> None:
         _Pickler(buffer := io.BytesIO()).dump(value)

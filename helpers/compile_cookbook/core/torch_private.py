@@ -4,13 +4,15 @@ Imports are local: most callers of this package never need Dynamo.
 """
 
 import importlib
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree
 
 # The attribute under which each wrapper keeps the module that it wraps.
@@ -77,6 +79,40 @@ def configure_compiler(*, optimize_ddp: bool | str | None, fallback_random: bool
     if fallback_random:
         config = importlib.import_module("torch._inductor.config")
         config.fallback_random = True
+
+
+parse_to = torch._C._nn._parse_to  # What Module.to reads its arguments with.
+
+
+def enter_everywhere(mode: Callable[[], TorchFunctionMode]) -> None:
+    """Put a new `mode()` in force in this thread, in every later one, and in backward passes."""
+    autograd: Any = torch.autograd
+    thread: Any = threading.Thread
+    run_backward, bootstrap = autograd._engine_run_backward, thread._bootstrap_inner
+    kind = type(mode().__enter__())
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        """torch takes a mode off the stack while it handles a call, such as that of backward."""
+        in_force = any(type(one) is kind for one in _get_current_function_mode_stack())
+        with nullcontext() if in_force else mode():
+            return run_backward(*args, **kwargs)
+
+    def start(self: threading.Thread) -> None:
+        with mode():
+            bootstrap(self)
+
+    autograd._engine_run_backward, thread._bootstrap_inner = untraced(backward), start
+
+
+def trace_as_python(names: list[str]) -> None:
+    """Have Dynamo step into these functions of torch, which have been replaced."""
+    from torch._dynamo import trace_rules
+
+    rules: Any
+    for rules in trace_rules.torch_name_rule_map:
+        for name in names:
+            rules.pop(name, None)
+    trace_rules.clear_lru_cache()
 
 
 def configure(module: str, name: str, value: object) -> None:

@@ -146,6 +146,11 @@ SIDE_EFFECT = Fault(
     "torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True, or compile each "
     "block before it is checkpointed.",
 )
+NO_GPU = Fault(
+    "a-script-needs-a-gpu-and-the-machine-has-none",
+    "The script's last output mentions a GPU, and this machine has none that works. Check with "
+    "--device cpu to rehearse the script on CPUs.",
+)
 UNKNOWN = Fault("results-differ-only-with-compile", "")
 STALE_CACHE = Fault(
     "a-stale-compile-cache-gives-wrong-gradients",

@@ -136,7 +136,9 @@ def gap(one: Whole | None, other: Whole | None) -> float:
     if not (one and other) or one == other or one.layout.shape != other.layout.shape:
         return 0.0
     first, second = one.load(), other.load()
-    return 0.0 if first is None or second is None else distance(first, second)
+    if first is None or second is None or first.shape != second.shape:
+        return 0.0
+    return distance(first, second)
 
 
 def calibrated(precision: Precision, values: View, baseline: View, *rounded: View) -> Tolerances:

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..core.recording import Table, TensorRecord
+from ..core.recording import Sketched, Table, TensorRecord
 from ..core.topology import Layout
 from .measure import rms
 
@@ -39,13 +39,21 @@ class Whole:
     def covered(self) -> bool:
         return sum(shard.layout.local_numel for shard in self.shards) == self.numel
 
+    @property
+    def sketched(self) -> bool:
+        return any(isinstance(shard.values, Sketched) for shard in self.shards)
+
     @cached_property
     def rms(self) -> float:
         return 0.0 if (tensor := self.load()) is None else rms(tensor)
 
     def load(self) -> Tensor | None:
+        """Of a sketched tensor, a vector with the same RMS, and the same distances to others."""
         if self.dtype is None:
             return None
+        if self.sketched:
+            sums = torch.cat([shard.values.load() for shard in self.shards if shard.values])
+            return sums * math.sqrt(sums.numel() / self.numel)
         if not self.layout.shard and (values := self.shards[0].values):
             return values.load().reshape(self.layout.shape)
         whole = torch.zeros(self.layout.shape, dtype=self.dtype, device="cpu")
@@ -58,6 +66,12 @@ class Whole:
 
     def first_rank_past(self, expected: Tensor | None, limit: float) -> int:
         """The first rank whose own shard is further than `limit` from `expected`."""
+        if self.sketched:
+            own = self.load()
+            if own is None or expected is None or own.shape != expected.shape:
+                return self.ranks[0]
+            gaps = zip(self.ranks, (own - expected).chunk(len(self.ranks)), strict=False)
+            return next((rank for rank, gap in gaps if not rms(gap) <= limit), self.ranks[0])
         if len(self.ranks) > 1 and expected is not None and expected.shape == self.layout.shape:
             own = self.load()
             gap = expected.cpu() - (0 if own is None else own)

@@ -55,11 +55,18 @@ def decide(evidence: Evidence) -> Decision:
         )
     if culprit := first_finding(evidence.comparisons):
         return Decision("mismatch", _wrong_without_compile(evidence, culprit), culprit)
+    no_signal = evidence.obstacle and evidence.obstacle.kind is Obstacle.NO_GRADIENTS
+    if no_signal and not (evidence.has_reference or subject.backends or _has_graphs(subject)):
+        return Decision("not_compiled", eager_ranks=list(range(len(subject.ranks))))
     if obstacle := _obstacle(evidence):
         return Decision("inconclusive", obstacle=obstacle)
     if eager := [r for r, one in enumerate(subject.ranks) if one.gave_up or not one.compiled_share]:
         return Decision("not_compiled", eager_ranks=eager)
     return Decision("pass")
+
+
+def _has_graphs(run: Recording) -> bool:
+    return any(facts.graphs for facts in run.ranks)
 
 
 def first_finding(comparisons: Iterable[Comparison]) -> Comparison | None:
@@ -87,7 +94,7 @@ def _wrong_without_compile(evidence: Evidence, culprit: Comparison) -> bool | No
 def _unsound(control: Recording, steps: Sequence[int]) -> Remark | None:
     if control.failures:
         return Remark(Obstacle.CONTROL_FAILED, failure=control.failures[0])
-    if any(facts.graphs for facts in control.ranks):
+    if _has_graphs(control):
         return Remark(Obstacle.CONTROL_COMPILED)
     if any(len(facts.losses) < n for facts, n in zip(control.ranks, steps, strict=True)):
         return Remark(Obstacle.CONTROL_SHORT)

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..core.recording import Step, Table, TensorRecord
+from ..core.recording import Sketched, Step, Table, TensorRecord
 from ..core.results import Comparison, Problem
 from . import allowance
 from .allowance import FULL_PRECISION, Precision
@@ -173,6 +173,12 @@ def started_apart(steps: Steps) -> set[str]:
     return found
 
 
+def started_constant(steps: Steps) -> set[str]:
+    """Such as a bias of zeros, which is alike on all ranks whether or not it is a shard."""
+    first = ((name, _flat(record)) for name, record in steps[0][0].before.items() if record.values)
+    return {name for name, values in first if bool((values == values[:1]).all())}
+
+
 def unwrapped(steps: Steps) -> set[str]:
     tables = (_held(step) for ranks in steps for step in ranks)
     return {name for table in tables for name, one in table.items() if not one.layout.wrapper}
@@ -213,6 +219,9 @@ def ignored_rank(
                 if weight.layout.shard or name not in other.weights:  # Nothing to set beside it.
                     found[name] = False
                     continue
+                sketched = isinstance(weight.values, Sketched)
+                if sketched and step.before[name] != other.before[name]:  # The runs have parted.
+                    continue
                 after, before, theirs = map(_flat, (weight, step.before[name], other.weights[name]))
                 own = ranks[rank].gradients.get(name)
                 matters = _flat(own) != 0 if own and own.values else True
@@ -232,4 +241,5 @@ def ignored_rank(
 
 def _flat(record: TensorRecord) -> Tensor:
     assert record.values is not None
-    return record.values.load().flatten()
+    sample = record.values.sample if isinstance(record.values, Sketched) else None
+    return (sample or record.values).load().flatten()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.recording import Recording
+from ..core.recording import Event, Recording
 from ..core.results import Comparison, Note, Obstacle, Remark
 from ..core.topology import Topology
 from .allowance import Precision, floored_sizes, gap, makes_kernels, sizes_of
@@ -27,6 +27,9 @@ def align(subject: Recording, control: Recording) -> Alignment:
         if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
             kind = Note.STEPS_LEFT_OUT if done else Obstacle.SKIPPED_STEP
             return Alignment(done, Remark(kind, step=done + 1))
+        coarse = any(step.conditions.low_precision_update for step in have)
+        if coarse and Event.SKETCHED in subject.events:  # Its weights cannot be set back.
+            return Alignment(done + 1, Remark(Note.ONE_UPDATE, step=done + 1))
     compiled, eager = len(subject.steps), len(control.steps)
     if not (compiled and eager):
         where = " in one of the runs" if compiled or eager else ""
@@ -89,7 +92,7 @@ def _carried_over(row: Comparison, expected: Expected) -> Comparison:
 def _capped(row: Comparison, precision: Precision) -> Comparison:
     """However far rounding could take it, a tensor that is within the cap is judged by the cap."""
     cap = precision.low.cap
-    within = row.name in precision.low_names and 0 < row.error <= cap < row.allowance < math.inf
+    within = row.name in precision.low_names and row.error <= cap < row.allowance < math.inf
     return replace(row, allowance=cap, judgeable=True) if within else row
 
 

@@ -22,6 +22,7 @@ from ..core import torch_private
 from ..core.results import Failure
 from . import failures, scratch
 from . import rank as rank_module
+from .command import CommandWatch
 from .hosted_watch import HostedWatch
 from .processes import adopt_orphans, die_with_parent, is_alive, stop_descendants, wait_until
 from .protocol import LaunchDirectory, Outcome, Request, python_code
@@ -91,6 +92,8 @@ class Agent:
             return _stacks(directory, others) if request.peer_stacks else []
 
         while True:
+            if directory.has("stop"):  # A process has found that this run is no use.
+                return Outcome()
             if failures.raised(directory, request.world_size):
                 time.sleep(0.2)  # The rank that caused it may be about to report, or to die.
             gone = [r for r in ranks if not is_alive(ranks[r]) and not directory.has("value", r)]
@@ -110,6 +113,12 @@ class Agent:
             self._wait_for_input(request.poll_seconds)
 
     def _run(self, directory: LaunchDirectory, request: Request) -> Outcome:
+        if request.command:
+            try:
+                return CommandWatch(directory).outcome(lambda: self._wait_for_input(0.05))
+            finally:
+                stop_descendants(psutil.Process())
+                _reap()
         context = _start(directory, request)
         try:
             return self._watch(directory, request, context)

@@ -25,8 +25,9 @@ from ..core.settings import Settings
 from . import network, scratch
 from .environment import first_gpus, for_ranks
 from .hosted import Launch, host
+from .overlay import Overlay
 from .processes import stop_descendants
-from .protocol import LaunchDirectory, Outcome, Request, python_code
+from .protocol import Command, LaunchDirectory, Outcome, Request, python_code
 from .task import Task
 from .worker import Worker
 
@@ -150,9 +151,12 @@ class Running:
                 f"{self._agent.process.returncode}).\n{self._agent.last_words()}"
             )
         outcome: Outcome = directory.get("outcome")
+        if self._request.command:
+            ranks = range(outcome.world_size)
+            outcome.launcher_log = _read_log(directory.launcher.file("log", 0))
         outcome.logs = [_read_log(directory.file("log", rank)) for rank in ranks]
         outcome.failures = [_portable(failure) for failure in outcome.failures]
-        if not outcome.failures:
+        if not (outcome.failures or directory.has("stop")):
             outcome.values = [cloudpickle.loads(directory.get("value", rank)) for rank in ranks]
         return outcome
 
@@ -204,13 +208,14 @@ class Launcher:
         *,
         timeout: float,
         threads: int = 1,
+        directory: LaunchDirectory | None = None,
         **options: Any,
     ) -> Running:
         """Call `function()` on `world_size` new ranks, in the environment that torchrun sets.
 
         `options` are further fields of the `Request`.
         """
-        directory, store = self._directory(function), network.loopback_store()
+        directory, store = self._directory(function, directory), network.loopback_store()
         request = Request(world_size, store.port, timeout, self._fork, threads, **options)
         return Running(self._agent(), directory, request, store)
 
@@ -224,6 +229,22 @@ class Launcher:
     ) -> Outcome:
         """`start`, and wait for the outcome."""
         return self.start(function, world_size, **options).wait(on_status)
+
+    def run_command(
+        self,
+        command: Command,
+        directory: LaunchDirectory,
+        *,
+        deadline: float,
+        on_status: Callable[[str], None],
+        overlay: Overlay | None,
+    ) -> Outcome:
+        """Its ranks must find their own way to `directory`."""
+        timeout = deadline - time.time()
+        request = Request(
+            0, 0, timeout, False, 1, deadline=deadline, command=command, overlay=overlay
+        )
+        return Running(self._agent(), directory, request).wait(on_status)
 
     def run_hosted(
         self,
@@ -256,8 +277,13 @@ class Launcher:
         outcome.exposed = own.has("value", 0) and cloudpickle.loads(own.get("value", 0))
         return outcome
 
-    def _directory(self, function: Callable[..., object]) -> LaunchDirectory:
-        directory = LaunchDirectory(Path(tempfile.mkdtemp(prefix="launch-", dir=self.scratch)))
+    def new_directory(self) -> LaunchDirectory:
+        return LaunchDirectory(Path(tempfile.mkdtemp(prefix="launch-", dir=self.scratch)))
+
+    def _directory(
+        self, function: Callable[..., object], directory: LaunchDirectory | None = None
+    ) -> LaunchDirectory:
+        directory = directory or self.new_directory()
         directory.put("task", Task.of(function))
         return directory
 

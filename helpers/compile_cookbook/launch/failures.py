@@ -6,7 +6,6 @@ import signal
 from ..core.results import Failure
 from .protocol import LaunchDirectory
 
-_LAST_LINES = 15
 # What a healthy rank raises when a peer has gone.
 _PEER_LOST = re.compile(r"Connection (closed|reset|refused)|Broken pipe|ncclRemoteError")
 
@@ -24,9 +23,17 @@ def last_words(directory: LaunchDirectory, rank: int) -> str:
     ).strip()
 
 
-def last_output(log: str) -> str:
-    lines = "\n".join(log.strip().splitlines()[-_LAST_LINES:])
-    return f"Its last output:\n{lines}" if lines else "It printed nothing."
+def last_output(log: str, lines: int = 15) -> str:
+    text = "\n".join(log.strip().splitlines()[-lines:])
+    return f"Its last output:\n{text}" if text else "It printed nothing."
+
+
+def telling_line(log: str) -> str:
+    """The first error in a launcher's output, since the later ones report it. Or the last line."""
+    error = re.search(
+        r"(?m)^(?:\[rank\d+\]: |\S+: )?([\w.]*(?:Error|Exception)\b.*|error: .*)", log
+    )
+    return error[1] if error else "".join(log.strip().splitlines()[-1:])
 
 
 def _threads(directory: LaunchDirectory, rank: int) -> list[str]:

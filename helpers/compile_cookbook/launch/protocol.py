@@ -22,6 +22,15 @@ def python_code(module: str, call: str = "start(*sys.argv[1:])") -> str:
 
 
 @dataclass(frozen=True)
+class Command:
+    """A user's own, which starts the ranks."""
+
+    argv: list[str]
+    cwd: str
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Request:
     """Client to agent."""
 
@@ -35,6 +44,7 @@ class Request:
     fixed_hashes: bool = False  # Sets of strings are ordered by rank, and alike in every launch.
     variables: Mapping[str, str] = field(default_factory=dict)  # More for the ranks' environment.
     poll_seconds: float = 0.02
+    command: Command | None = None
     overlay: Overlay | None = None  # For the ranks to run under.
     peer_stacks: bool = False  # When a rank fails, also say where the others were.
 
@@ -71,6 +81,7 @@ class Outcome:
     failures: list[Failure] = field(default_factory=list)  # The root cause comes first.
     values: list[Any] = field(default_factory=list)
     logs: list[str] = field(default_factory=list)
+    world_size: int = 0  # How many ranks a command turned out to start.
     launcher_log: str = ""
     exposed: bool = False  # A framework's launcher ran with no network namespace around it.
 

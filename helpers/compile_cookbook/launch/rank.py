@@ -73,7 +73,7 @@ def call(directory: LaunchDirectory, rank: int, threads: int, *arguments: object
 
 
 def leave_failure(directory: LaunchDirectory, rank: int, error: BaseException) -> None:
-    raised_at, story = time.time(), traceback.format_exc()
+    raised_at, story = time.time(), "".join(traceback.format_exception(error))
     print(story, file=sys.stderr, flush=True)
     failure = Failure(
         rank, f"{type(error).__name__}: {error}".strip(), story, exception=type(error).__name__

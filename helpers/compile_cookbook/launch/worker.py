@@ -14,8 +14,21 @@ import psutil
 from . import rank as rank_module
 from .protocol import LaunchDirectory
 
+_place: tuple[int, int] | None = None  # Of a rank that the environment does not number.
+
+
+def set_place(rank: int, world_size: int) -> None:
+    global _place
+    _place = rank, world_size
+
+
+def own_world_size() -> int:
+    return _place[1] if _place else int(os.environ.get("WORLD_SIZE", 1))
+
 
 def own_rank() -> int:
+    if _place:
+        return _place[0]
     # Lightning's first process has neither variable, and its others have only the second.
     return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
 

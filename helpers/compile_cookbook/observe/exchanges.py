@@ -18,13 +18,15 @@ class ExchangeWatcher(TorchDispatchMode):
     """Gradients are reduced once the backward pass has begun, and logged metrics have no batch."""
 
     supports_higher_order_operators = True
-    exchanged = False
+    exchanged = sent = False
     before_backward = True  # The recorder sets this again after each step.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.before_backward &= not torch_private.in_backward()
         if self.before_backward and "c10d" in func.namespace:
-            self.exchanged |= _carries_activations(func.name(), torch_private.tensors_in(args))
+            found = _carries_activations(func.name(), torch_private.tensors_in(args))
+            self.exchanged |= found
+            self.sent |= found and bool(re.search("send|recv", func.name()))
         return func(*args, **(kwargs or {}))
 
 

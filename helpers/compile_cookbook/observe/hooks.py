@@ -1,5 +1,6 @@
 """Driving the recorder through torch's global hooks, for a script that knows nothing of it."""
 
+import errno
 import functools
 import gc
 import sys
@@ -16,7 +17,7 @@ from torch.optim.optimizer import (
 )
 
 from ..core import torch_private
-from ..core.errors import ObserverError
+from ..core.errors import NoRoom, ObserverError
 from ..core.recording import Event
 from ..launch.rank import report_status
 from ..launch.worker import own_rank
@@ -33,6 +34,9 @@ _SMALL_LR = 1e-3
 def _observing() -> Iterator[None]:
     try:
         yield
+    except OSError as error:
+        kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else ObserverError
+        raise kind(f"{type(error).__name__}: {error}.") from error
     except Exception as error:
         raise ObserverError(f"{type(error).__name__}: {error}") from error
 
@@ -59,10 +63,12 @@ class OptimizerHooks:
         recorder: Recorder,
         *,
         before_backward: Callable[[], None] = lambda: None,
+        before_step: Callable[[], None] = lambda: None,
         after_step: Callable[["OptimizerHooks"], None] = lambda hooks: None,
     ) -> None:
         self._recorder, self._spec = recorder, recorder.spec
         self._on_backward, self._on_step = before_backward, after_step
+        self._on_begin = before_step
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
         self._backward_passes, self._in_backward_call = 0, False
         self._losses: list[Tensor] = []
@@ -70,13 +76,13 @@ class OptimizerHooks:
         self._partitions: set[int] = set()  # The optimizers inside ZeRO, by id.
 
     def install(self) -> None:
-        backward, negate = torch.autograd.backward, self._spec.negate_rank == own_rank()
+        backward = torch.autograd.backward
 
         def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if self._in_backward_call:  # A torch function mode calls it a second time.
                 return backward(tensors, *args, **kwargs)
             self._note_backward(tensors)
-            if negate and not torch_private.in_backward():
+            if self._spec.negate_rank == own_rank() and not torch_private.in_backward():
                 tensors = torch_private.map_tensors(torch.neg, tensors)
             self._in_backward_call = True
             try:
@@ -129,6 +135,7 @@ class OptimizerHooks:
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._on_begin()
         self._depth += 1
         if self._depth > 1 and self._engines:
             self._partitions.add(id(optimizer))

@@ -13,14 +13,15 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ..core import torch_private
-from ..core.recording import Checkpoint, Conditions, RunSpec, Step, Table, TensorRecord
+from ..core.recording import Checkpoint, Conditions, Event, RunSpec, Step, Table, TensorRecord
 from ..core.results import Bucket, RankFacts
 from ..core.seeding import numpy_random_state, set_torch_random_state, torch_random_state
 from ..core.store import Store
 from ..core.topology import Layout
 from ..core.torch_private import reducer_buckets
 from ..launch.rank import report_status
-from . import checkpoint, dynamo, flags, structure
+from ..launch.worker import own_rank, own_world_size
+from . import checkpoint, dynamo, flags, following, room, structure
 from .adapters import LocalParameter, by_kind, has_values
 from .exchanges import ExchangeWatcher
 from .fx_graph import CompiledGraph
@@ -44,16 +45,19 @@ class Recorder:
     It only reads, unless `spec` has it follow another run. Both runs then compute each step from
     equal weights, so rounding cannot grow. `model_size` is the plain model's number of parameters,
     where there is a reference: then frozen parameters and all buffers are recorded too.
+
+    With `script_steps`, a model that is too large for so many steps is recorded as sketches. Those
+    cannot be followed, so every run's optimizer then gets the same stand-ins for its gradients.
     """
 
     def __init__(
         self,
         spec: RunSpec,
         scratch: Path,
-        rank: int,
         *,
         steps: range | None = None,
         model_size: int | None = None,
+        script_steps: int = 0,
         watcher: type[GraphWatcher] = GraphWatcher,
     ) -> None:
         self.store, self.models = Store(scratch, spec.name), Models()
@@ -65,7 +69,8 @@ class Recorder:
         self.losses: list[float | None] = []
         self.updates = Counter[str]()  # How often each parameter was updated.
         self.open: OpenStep | None = None
-        self.spec, self._rank, self._steps, self._model_size = spec, rank, steps, model_size
+        self.spec, self._steps, self._model_size = spec, steps, model_size
+        self._script_steps, self._sketched = script_steps, False
         self._exchanges = ExchangeWatcher().__enter__() if spec.watch_exchanges else None
         if not spec.compiled:
             dynamo.force_eager()
@@ -83,7 +88,21 @@ class Recorder:
     def _record(self, tensor: Tensor | None, layout: Layout | None = None) -> TensorRecord:
         if tensor is None or not self.keeps_tensors:
             return TensorRecord(None, layout or Layout(()))
-        return TensorRecord(self.store.put_tensor(tensor), layout or Layout(tuple(tensor.shape)))
+        layout = layout or Layout(tuple(tensor.shape))
+        if self._sketched and math.prod(layout.shape) > room.ALWAYS_WHOLE:
+            return TensorRecord(
+                self.store.put_sketch(tensor, with_sample=self.spec.raise_lr), layout
+            )
+        return TensorRecord(self.store.put_tensor(tensor), layout)
+
+    def _choose_form(self, parameters: list[LocalParameter]) -> None:
+        steps = self._script_steps
+        if steps and not self._sketched and room.needs_sketches(parameters, steps):
+            self._sketched = True
+            self.store.note(Event.SKETCHED)
+        if steps and not self.losses and not self.spec.follow:
+            scratch, ranks = self.store.scratch, own_world_size()
+            room.require_room(scratch, parameters, steps, ranks, sketched=self._sketched)
 
     def _weights(self, parameters: Mapping[str, LocalParameter]) -> Table:
         return {name: self._record(one.weight, one.layout) for name, one in parameters.items()}
@@ -97,7 +116,7 @@ class Recorder:
                 f"each optimizer step, not for each micro-batch."
             )
         follow = self.spec.follow and Store(self.store.scratch, self.spec.follow)
-        leader = follow.get("step", self._rank, [self.number]) if follow else None
+        leader = follow.get("step", own_rank(), [self.number]) if follow else None
         leader = leader if self.keeps_tensors else None
         self.models.find(updating or [])
         parameters = self.models.parameters()
@@ -112,6 +131,7 @@ class Recorder:
         trainable = {
             n: p for n, p in others.items() if p.parameter.requires_grad and has_values(p.weight)
         }
+        self._choose_form(list((trainable | updated).values()))
         self.open = OpenStep(parameters, updated, leader, self._weights(trainable | updated))
         for listener in self.on_begin:
             listener(self.open)
@@ -128,9 +148,9 @@ class Recorder:
         if step.leader and self.spec.follow_gradients:
             evaluations = [step.leader.gradients, *step.leader.later_gradients]
             for theirs in evaluations[len(step.gradients) : len(step.gradients) + 1]:
-                for name, one in step.updated.items():
-                    if (values := _if_different(table[name], theirs.get(name))) is not None:
-                        _replace_gradient(one, values)
+                following.take_gradients(step.updated, table, theirs, self.number)
+        elif self._sketched and not self.spec.follow:
+            following.take_gradients(step.updated, table, table, self.number)
         step.gradients.append(table)
         step.closure_losses.append(closure_loss)
 
@@ -160,17 +180,13 @@ class Recorder:
         for listener in self.on_end:
             listener(number, step, activity)
         if self.keeps_tensors:
-            self.store.put("step", self._rank, number, record)
-        self.store.put("facts", self._rank, number, self._facts(step.parameters, names))
+            self.store.put("step", own_rank(), number, record)
+        self.store.put("facts", own_rank(), number, self._facts(step.parameters, names))
         report_status(f"after optimizer step {number}")
         if self._exchanges:
             self._exchanges.before_backward = True
         if step.leader:
-            for name, one in step.updated.items():
-                values = _if_different(record.weights[name], step.leader.weights.get(name))
-                if values is not None:
-                    one.weight.copy_(values.view(one.weight.shape))
-                    one.after_write()
+            following.take_weights(step.updated, record.weights, step.leader.weights)
             set_torch_random_state(step.leader.random_state)  # A graph may skip an unused draw.
 
     def record_checkpoint(self, plain: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -182,7 +198,7 @@ class Recorder:
         for name in (name for name in loaded if isinstance(state.get(name), DTensor)):
             shard = by_kind(state[name])
             weights[name] = self._record(shard.weight, shard.layout)
-        self.store.put("checkpoint", self._rank, number, Checkpoint(number, weights, problem))
+        self.store.put("checkpoint", own_rank(), number, Checkpoint(number, weights, problem))
 
     def _conditions(self, step: OpenStep, activity: Activity) -> Conditions:
         models, seen = self.models, self.graphs.seen
@@ -206,6 +222,7 @@ class Recorder:
             low_precision_update=any(graph.low_precision for graph in activity.in_optimizer),
             seed=torch.initial_seed(),
             collectives=torch_private.collectives_so_far(),
+            sent_activations=bool(self._exchanges and self._exchanges.sent),
             exchanged_activations=bool(self._exchanges and self._exchanges.exchanged),
         )
 
@@ -240,18 +257,3 @@ class Recorder:
             optimize_ddp=torch_private.current_optimize_ddp(),
             gave_up=graphs.gave_up,
         )
-
-
-def _replace_gradient(one: LocalParameter, values: Tensor) -> None:
-    if (gradient := one.gradient()) is not None and gradient.is_sparse:
-        one.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
-    elif gradient is not None:
-        gradient.copy_(values.view(gradient.shape))
-
-
-def _if_different(own: TensorRecord, theirs: TensorRecord | None) -> Tensor | None:
-    """The other run's values, if they fit and are not already this run's."""
-    if theirs and theirs.values and theirs.values != own.values:
-        fits = theirs.layout.local_shape == own.layout.local_shape
-        return theirs.values.load() if fits else None
-    return None

@@ -39,7 +39,6 @@ def _recorder(plan: Plan, stage: Stage, spec: RunSpec) -> Recorder:
     return Recorder(
         spec,
         plan.scratch,
-        own_rank(),
         steps=stage.steps,
         model_size=plan.model_size,
         watcher=watcher,

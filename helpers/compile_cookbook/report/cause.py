@@ -48,7 +48,7 @@ def whereabouts(failures: Sequence[Failure], ranks: Sequence[RankFacts]) -> str:
         steps = count(len(ranks[failure.rank].losses), "optimizer step")
         return f"Rank {failure.rank} {place}, after {steps}."
 
-    known = (f for f in failures if f.where or f.state == "finished")
+    known = (f for f in failures if f.rank >= 0 and (f.where or f.state == "finished"))
     return " ".join(map(one, sorted(known, key=lambda failure: failure.rank)[:8]))
 
 
@@ -66,6 +66,8 @@ def files(found: Files) -> str:
         )
     if found.spared:
         text += f" The script would have changed or removed {some(found.spared)}."
+    if found.dropped:
+        text += f" Not kept, since no real gradients made them: {some(found.dropped)}."
     return f"{text} New and kept: {some(found.created, 20)}." if found.created else text
 
 
@@ -73,13 +75,12 @@ def upstream_report(result: ResultData) -> str:
     """Markdown. Empty unless the fault needs compile."""
     if not (cause := result.cause):
         return ""
-    launch = ["torchrun", f"--nproc-per-node={result.world_size}", result.name]
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
     what = "Wrong results" if result.verdict == "mismatch" else "An error"
     lines = [
         f"{what} under torch.compile" + f", in {cause.part}" * bool(cause.part),
         result.reason,
-        f"Command: {shlex.join([*launch, *(result.arguments or [])])}",
+        f"Command: {shlex.join(result.command or [])}",
         f"Setup: {versions}; {result.hardware}; {result.dist_backend or 'no process group'}; "
         f"backend {result.backend}; {result.precision}",
         *([f"Model: {result.ranks[0].nesting}"] if result.ranks[0].nesting else []),

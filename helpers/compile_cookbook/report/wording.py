@@ -131,7 +131,7 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Obstacle.TOO_FEW_STEPS: "Rank {rank} recorded {recorded} of {steps} steps; call "
     "job.record(model, loss) after every optimizer step.",
     Obstacle.NO_STEP: "No optimizer step was seen on every rank{where}: the script ended without "
-    "calling step() on a torch.optim.Optimizer in the process that was started.",
+    "calling step() on a torch.optim.Optimizer.",
     Obstacle.UNEQUAL_STEPS: "The script took {eager} optimizer steps without compile, and "
     "{compiled} as written.",
     Obstacle.OTHER_PARAMETERS: "At optimizer step {step} the runs stepped different parameters, as "
@@ -200,6 +200,22 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     "{steps}. The numbers of the further steps were not compared.",
     Note.WATCH_CUT_SHORT: "Step {step} did not come within the timeout, with compile or without. "
     "That is after the steps that were asked for, and may be a long evaluation or a hang.",
+    Note.SKETCHED: "Large tensors were compared by their sketches. To keep the runs' weights "
+    "equal, the optimizers got random stand-ins for those gradients, so the loss need not fall.",
+    Note.ONE_UPDATE: "The compiled optimizer computes in 16 bits, and sketched weights cannot be "
+    "set back, so nothing after step {step} was compared.",
+    Note.REHEARSAL: "This was a rehearsal on CPUs over gloo. CUDA kernels and NCCL were not "
+    "tested.",
+    Note.OWN_RANKS: "The script starts its own ranks, so it was run as with --command, and the "
+    "world size is its own.",
+    Note.REPLICAS_NOT_CHECKED: lambda names: (
+        f"The ranks exchange activations, and nothing describes how they divide {some(names)}. "
+        f"Each rank was compared with itself uncompiled, and replicas were not checked."
+    ),
+    Obstacle.NEEDS_GPU: lambda what, failure: (
+        f"A rehearsal on CPUs cannot run {what}{f' ({failure.where})' if failure.where else ''}: "
+        f"{error_line(failure)}."
+    ),
     Note.NOT_AUDITED: "The script fails under the hooks that look for warnings, so most kinds of "
     "warning were not looked for.",
     Note.LIMIT_ELSEWHERE: lambda found: f"Outside the model's training pass, {_limit(found)}.",
@@ -243,6 +259,8 @@ def reason(decision: Decision, evidence: Evidence, timeout: float) -> str:
     if eager:
         helpers = any(ranks[rank].graphs for rank in eager)
         what = "no graph that holds the model's parameters" if helpers else "no compiled graph"
+        if evidence.obstacle:
+            return f"No compiled graph ran in the training steps. {sentence(evidence.obstacle)}"
         return f"The numbers agree, but {what} ran in the training steps on {_ranks(eager)}."
     kinds = {row.kind for row in evidence.comparisons}
     return (

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..core.recording import Conditions, Event, Recording
 from ..core.results import TROUBLESHOOTING, Note, Remark
@@ -30,43 +31,54 @@ def check_script(
     world_size: int = WORLD_SIZE,
     steps: int = STEPS,
     timeout: float = TIMEOUT,
+    module: bool = False,
+    command: bool = False,
+    device: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Run an unmodified training script as torchrun would, without compile and as written.
 
+    With `module`, `script` is a module, as for `torchrun -m`. With `command`, it is a program
+    that starts its own ranks. `device="cpu"` runs a script that was written for CUDA on CPUs.
+
     It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. Existing
-    files are protected, and the new files of the run as written stay. `out` is a folder for the
-    JSON, an HTML report and the logs. A request that cannot be run raises UsageError, and anything
-    else is in the result's `verdict` and `warnings`.
+    files are protected. `out` is a folder for the JSON, an HTML report and the logs. A request that
+    cannot be run raises UsageError, and anything else is in the result's `verdict` and `warnings`.
     """
-    request = ScriptRequest.of(
-        script, args, world_size=world_size, steps=steps, timeout=timeout, out=out
-    )
-    return run_request(request)
+    how: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
+    limits = {"world_size": world_size, "steps": steps, "timeout": timeout}
+    return run_request(ScriptRequest.of(script, args, **how | limits))
 
 
 def run_request(
     request: ScriptRequest, *, new_interpreters: bool = True, narrow: bool = True
 ) -> Result:
     started, machine, settings = time.monotonic(), Machine.detect(), request.settings
-    machine.require_carry(settings.world_size)
+    machine.require_carry(1 if request.form == "command" else settings.world_size)
+    use_gpus = new_interpreters and not request.rehearse  # The script picks its own device.
     with (
-        # The script picks its own device.
-        Launcher(use_gpus=new_interpreters, preload=[__name__]) as launcher,
-        progress(request.path.name) as on_status,
+        Launcher(
+            use_gpus=use_gpus, new_interpreters=new_interpreters, preload=[__name__]
+        ) as launcher,
+        progress(request.name) as on_status,
     ):
         runs = Runs(request, launcher, machine.cores, on_status)
         found = second_opinions(runs, investigate(runs))
-        evidence, diagnosis = found.evidence, diagnose(runs, found, further_runs=narrow)
+        evidence = found.evidence
+        diagnosis = diagnose(runs, found, further_runs=narrow, has_gpus=bool(machine.gpus))
         warnings = find_warnings(diagnosis.decision, evidence, _with_plain_names(runs, evidence))
         files = runs.keep_files()
     described = _described(request, evidence, machine)
     result = with_verdict(described, diagnosis.decision, evidence, settings.timeout)
-    result = with_notes(result, [*found.notes, *_notes(evidence, settings.steps)])
+    how = [Note.REHEARSAL] * request.rehearse + [Note.OWN_RANKS] * (runs.request != request)
+    result = with_notes(
+        result, [*map(Remark, how), *found.notes, *_notes(evidence, settings.steps)]
+    )
     result = replace(
         _with_diagnosis(result, diagnosis, evidence),
         warnings=list(map(warning, warnings)),
         files=files,
+        command=runs.request.launch_line,
         seconds=round(time.monotonic() - started, 1),
         logs=runs.logs,
     )
@@ -108,7 +120,8 @@ def _described(request: ScriptRequest, evidence: Evidence, machine: Machine) -> 
     facts, last = run.ranks[0], run.steps[-1][0].conditions if run.steps else Conditions()
     return new_result(
         settings,
-        name=request.path.name,
+        name=request.name,
+        world_size=len(run.ranks),
         recipe="check",
         recommended=True,
         verdict="inconclusive",
@@ -117,7 +130,7 @@ def _described(request: ScriptRequest, evidence: Evidence, machine: Machine) -> 
         optimize_ddp=True if facts.optimize_ddp is None else facts.optimize_ddp,
         device=last.device,
         dist_backend=facts.dist_backend,
-        model=request.path.name,
+        model=request.name,
         precision=(last.low_precision or "fp32") if last.backends else "unknown",
         steps=max(evidence.steps, default=0) or len(run.steps),
         batch_size=0,
@@ -138,6 +151,8 @@ def _notes(evidence: Evidence, asked: int) -> Iterator[Remark]:
     limits = [limit for compilation in subject.compilations for limit in compilation.limits]
     if limits and not any(facts.gave_up for facts in subject.ranks):
         yield Remark(Note.LIMIT_ELSEWHERE, found=limits[0])
+    if Event.SKETCHED in subject.events:
+        yield Remark(Note.SKETCHED)
     if Event.FALLBACK_RANDOM in subject.events:
         yield Remark(Note.FALLBACK_RANDOM)
     yield Remark(Note.NO_REFERENCE)

@@ -93,7 +93,8 @@ def compare(runs: Runs, subject: Recording, control: Recording) -> Findings:
         obstacle = Remark(Obstacle.NO_PROCESS_GROUP, size=len(control.ranks))
     else:
         precision = between_ranks(have)
-        exceptions = find_exceptions(runs, want, precision)
+        exceptions = find_exceptions(runs, want, control.audits, precision)
+        notes += filter(None, [exceptions.note])
         replicas, control_replicas = (
             _replicas(run, want, exceptions, precision) for run in (have, want)
         )

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ..core.recording import Change, Recording
-from ..core.results import Cause, Part
-from ..diagnose import faults
+from ..core.results import Cause, Obstacle, Part, Remark
+from ..diagnose import faults, gpus
 from ..diagnose.faults import Fault
 from ..diagnose.narrow import narrow
 from ..judge.decide import Decision, Evidence, decide
@@ -47,8 +47,23 @@ def _steps_taken(evidence: Evidence) -> int:
     return max(len(facts.losses) for facts in evidence.subject.ranks)
 
 
-def diagnose(runs: Runs, found: Findings, *, further_runs: bool) -> Diagnosis:
-    decision = decide(evidence := found.evidence)
+def _for_lack_of_a_gpu(decision: Decision, rehearsed: bool) -> Diagnosis | None:
+    failure = decision.failures[0]
+    if rehearsed and (what := gpus.needs_a_gpu(failure)):
+        obstacle = Remark(Obstacle.NEEDS_GPU, what=what, failure=failure)
+        return Diagnosis(Decision("unsupported", obstacle=obstacle))
+    if not rehearsed and decision.without_compile_too and gpus.mentions_a_gpu(failure):
+        return Diagnosis(decision, faults.NO_GPU)
+    return None
+
+
+def diagnose(runs: Runs, found: Findings, *, further_runs: bool, has_gpus: bool) -> Diagnosis:
+    decision, rehearsed = decide(evidence := found.evidence), runs.request.rehearse
+    without_gpus = decision.verdict == "error" and (rehearsed or not has_gpus)
+    if without_gpus and (lack := _for_lack_of_a_gpu(decision, rehearsed)):
+        return lack
+    if not (rehearsed or has_gpus) and any(map(gpus.mentions_a_gpu, runs.last_output[:1])):
+        return Diagnosis(decision, faults.NO_GPU)
     fault = found.fault or faults.recognise(decision, evidence, same_forward=found.same_forward)
     only_with_compile = decision.without_compile_too is False and decision.verdict != "timeout"
     if not (further_runs and only_with_compile) or (fault and not fault.narrow):

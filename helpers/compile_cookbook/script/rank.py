@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from ..core import torch_private
 from ..core.recording import Event, RunSpec
 from ..core.seeding import seed_all
-from ..core.store import Store
-from ..launch.as_main import run_as_main
+from ..launch.as_main import run_as_main, run_module_as_main
+from ..launch.rank import finish
 from ..launch.worker import own_rank
 from ..observe.audit import Auditor
 from ..observe.audit.parameters import mark_empty_tensors
@@ -22,14 +22,14 @@ from ..observe.hooks import OptimizerHooks
 from ..observe.probes import Probes
 from ..observe.recorder import Recorder
 from ..reference import rounding
-from . import changes
+from . import changes, rehearsal
+from .attach.children import watch_children
+from .attach.plan import Plan
 from .files import patches
-from .files.protection import Layer
-from .request import ScriptRequest
 from .stopping import Stopper
 
 
-def _seed(rank: int) -> None:
+def seed(rank: int) -> None:
     """Alike in every run, and different on every rank, as processes that seed nothing are."""
     seed_all("script", rank)
     torch.manual_seed(torch.initial_seed())  # Also for a GPU that is initialised later.
@@ -45,7 +45,7 @@ def _perturb(spec: RunSpec) -> None:
     if spec.rounding_noise:
         rounding.perturb_layers(spec.rounding_noise)
     if spec.low_precision_noise:
-        rounding.PerturbLowPrecision(read_flags).__enter__()
+        torch_private.enter_everywhere(lambda: rounding.PerturbLowPrecision(read_flags))
     if not spec.dropout:
         names = ("dropout", "dropout1d", "dropout2d", "dropout3d")
         vars(F).update(dict.fromkeys(names, _no_dropout))
@@ -67,23 +67,40 @@ def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
     return before_backward
 
 
-def run_on_rank(request: ScriptRequest, spec: RunSpec, store: Store, layer: Layer) -> None:
-    patches.install(layer.view(), alone=layer.protection() == "python")
+def install_observer(plan: Plan, before_step: Callable[[], None] = lambda: None) -> Stopper:
+    request, spec = plan.request, plan.spec
+    if request.rehearse:
+        rehearsal.install(request.settings.world_size)
     _perturb(spec)
     mark_empty_tensors()
-    recorder = Recorder(spec, store.scratch, own_rank())
+    recorder = Recorder(spec, plan.store.scratch, script_steps=request.settings.steps)
     changes.apply_change(recorder)
     changes.draw_as_eager(recorder)
     if spec.audit:
         Auditor(recorder)
     if spec.probe_step:
         Probes(recorder)
-    stopper = Stopper(request, recorder, CompilationWatcher(recorder))
+    stopper = Stopper(plan, recorder, CompilationWatcher(recorder))
     stopper.end_at_join()
-    before_backward = _watch_float32_regions(recorder)
     OptimizerHooks(
-        recorder, before_backward=before_backward, after_step=stopper.after_step
+        recorder,
+        before_backward=_watch_float32_regions(recorder),
+        before_step=before_step,
+        after_step=stopper.after_step,
     ).install()
-    _seed(own_rank())
-    run_as_main(request.path, request.argv)
+    return stopper
+
+
+def run_on_rank(plan: Plan) -> None:
+    """In a process that the check itself has started, as torchrun would."""
+    patches.install(plan.layer.view(), alone=not plan.layer.overlay.layers())
+    patches.install_for_torch()
+    stopper, request = install_observer(plan), plan.request
+    watch_children(plan)
+    seed(own_rank())
+    if request.form == "module":
+        run_module_as_main(request.argv)
+    else:
+        run_as_main(request.path, request.argv)
     stopper.script_ended()
+    finish(leave=True)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..core.results import Obstacle, Remark
+from ..core.results import Note, Obstacle, Remark
+from ..core.sightings import Audit
 from ..judge import replicas
 from ..judge.allowance import Precision
 from ..judge.compare import Steps
@@ -14,9 +15,26 @@ class Exceptions:
     reduced_later: set[str] = field(default_factory=set)  # By the optimizer, or elsewhere.
     unclear: set[str] = field(default_factory=set)  # They may be shards that were cut by hand.
     obstacle: Remark | None = None
+    note: Remark | None = None
 
 
-def find_exceptions(runs: Runs, control: Steps, precision: Precision) -> Exceptions:
+def _cut_by_hand(control: Steps, watched: Steps, audits: list[Audit], unequal: set[str]) -> bool:
+    """Whether the ranks divide one model, and are not just replicas that gather their features."""
+    seen = [step.conditions for ranks in watched for step in ranks]
+    layouts = [record.layout for step in control[0] for record in step.weights.values()]
+    if not any(one.exchanged_activations for one in seen) or any(one.shard for one in layouts):
+        return False  # Where some shards are described, the other tensors should be replicas.
+    apart, constant = replicas.started_apart(control), replicas.started_constant(control)
+    if unequal & apart and unequal - apart - constant:  # Those look like unreduced replicas.
+        return False
+    reduced = any(name not in unequal for step in control[0] for name in step.weights)
+    one_batch = len({audit.first_input for audit in audits}) == 1 and bool(audits[0].first_input)
+    return one_batch or any(one.sent_activations for one in seen) or (reduced and unequal <= apart)
+
+
+def find_exceptions(
+    runs: Runs, control: Steps, audits: list[Audit], precision: Precision
+) -> Exceptions:
     """A script whose replicas have equal gradients has none, and needs no further run."""
     unequal, lone = replicas.unequal_gradients(control, precision), replicas.held_by_some(control)
     suspects = unequal.keys() | replicas.without_peer_gradient(control)
@@ -37,6 +55,11 @@ def find_exceptions(runs: Runs, control: Steps, precision: Precision) -> Excepti
         shards |= len(watched.steps) < len(control)
     if shards and presumed:
         unclear = presumed | replicas.started_apart(control) & replicas.unwrapped(control)
+        watched = runs.following("watching its communication", watch_exchanges=True)
+        if _cut_by_hand(control, watched.steps, audits, presumed):
+            return Exceptions(
+                unclear=unclear, note=Remark(Note.REPLICAS_NOT_CHECKED, names=sorted(unclear))
+            )
         return Exceptions(
             unclear=unclear, obstacle=Remark(Obstacle.MAYBE_SHARDS, name=min(presumed))
         )

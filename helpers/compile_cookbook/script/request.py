@@ -1,24 +1,90 @@
 """What is to be checked. A mistake in it is found here, before torch is imported."""
 
 import os
+import re
+import shlex
+import shutil
+import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from ..core.errors import UsageError
 from ..core.settings import Settings, writable_directory
 
 WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 600.0
+Form = Literal["script", "module", "command"]
+
+
+def _script(given: str, args: Sequence[str]) -> Path:
+    try:
+        if os.path.exists(given) and not os.path.isfile(given):
+            raise UsageError(f"{given} is not a file. Give the training script itself.")
+        source = Path(given).read_bytes()
+    except OSError as error:
+        program = shutil.which(given) and not os.path.exists(given)
+        hint = f" For a program, use --command {shlex.join([given, *args])}" if program else ""
+        raise UsageError(f"{given} cannot be read: {error.strerror}.{hint}") from None
+    if given.endswith((".sh", ".bash", ".sbatch", ".slurm")) or re.match(
+        rb"#!.*\b(ba|z)?sh\b", source
+    ):
+        line = shlex.join(["bash", given, *args])
+        raise UsageError(f"{given} is a shell script. Check it with --command {line}")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(source, given, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        line = f", line {n}" if (n := getattr(error, "lineno", None)) else ""
+        message = getattr(error, "msg", error)
+        raise UsageError(f"{given}{line}: SyntaxError: {message}") from None
+    return Path(given).absolute()
+
+
+def _module(name: str) -> Path:
+    """Found without importing the packages around it."""
+    first, *rest = parts = name.split(".")
+    spec = None
+    if all(part and os.sep not in part for part in parts):
+        spec = PathFinder.find_spec(first, [os.getcwd()]) or find_spec(first)
+    for part in rest:
+        folders = list(spec.submodule_search_locations or []) if spec else []
+        spec = PathFinder.find_spec(part, folders)
+    if not spec:
+        raise UsageError(f"No module named {name} is found from {os.getcwd()}.")
+    return Path(spec.origin or os.getcwd())
+
+
+def search_path() -> str:
+    """A launcher, or ninja, must be this environment's, whether or not it was activated."""
+    return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+
+
+def _program(given: str) -> Path:
+    if found := shutil.which(given, path=search_path()):
+        return Path(found).absolute()
+    if os.path.isfile(given):
+        runner = "python" if given.endswith(".py") else "bash"
+        raise UsageError(
+            f"{given} is no program on PATH. Use --command {runner} {shlex.quote(given)}"
+        )
+    raise UsageError(
+        f"The program {given!r} is not found. Give its words as they are typed, without quotes "
+        f"around the line, and put `env` before any NAME=VALUE."
+    )
 
 
 @dataclass(frozen=True)
 class ScriptRequest:
-    path: Path
+    path: Path  # Of the script, the module or the program.
     argv: list[str]
     settings: Settings
     out: Path | None = None
+    form: Form = "script"
+    rehearse: bool = False  # CUDA is played by the CPU.
 
     @classmethod
     def of(
@@ -26,24 +92,42 @@ class ScriptRequest:
         script: str | os.PathLike[str],
         args: Sequence[object],
         *,
+        module: bool = False,
+        command: bool = False,
+        device: str | None = None,
         out: str | os.PathLike[str] | None = None,
         **parameters: object,
     ) -> Self:
         if isinstance(args, str | bytes):
             raise UsageError(f"args must be a list, such as {args.split()}, and not one string.")
-        settings, given = Settings().updated(parameters), os.fspath(script)
-        try:
-            if os.path.exists(given) and not os.path.isfile(given):
-                raise UsageError(f"{given} is not a file. Give the training script itself.")
-            source = Path(given).read_bytes()
-        except OSError as error:
-            raise UsageError(f"{given} cannot be read: {error.strerror}.") from None
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                compile(source, given, "exec", dont_inherit=True)
-        except (SyntaxError, ValueError) as error:
-            line = f", line {n}" if (n := getattr(error, "lineno", None)) else ""
-            message = getattr(error, "msg", error)
-            raise UsageError(f"{given}{line}: SyntaxError: {message}") from None
+        if module and command:
+            raise UsageError("Give -m or --command, not both. A command can be: python -m MODULE")
+        if device not in (None, "cpu"):
+            raise UsageError(
+                f"device can only be cpu, not {device!r}. Without it, the script picks its own."
+            )
+        settings, argv = Settings().updated(parameters), [os.fspath(script), *map(str, args)]
+        form: Form = "command" if command else "module" if module else "script"
+        path = (_program if command else _module)(argv[0]) if form != "script" else None
         folder = None if out is None else writable_directory("--out", os.fspath(out))
-        return cls(Path(given).absolute(), [given, *map(str, args)], settings, folder)
+        return cls(path or _script(argv[0], argv[1:]), argv, settings, folder, form, bool(device))
+
+    @property
+    def name(self) -> str:
+        """For the report: of a command, the script or the module that it names."""
+        if self.form != "command":
+            return self.argv[0] if self.form == "module" else self.path.name
+        pairs = zip(["", *self.argv], self.argv, strict=False)
+        named = (word for before, word in pairs if before == "-m" or word.endswith((".py", ".sh")))
+        return Path(next(named, self.argv[0])).name
+
+    @property
+    def launch_line(self) -> list[str]:
+        """What a user would type to run it without the check."""
+        torchrun = ["torchrun", f"--nproc-per-node={self.settings.world_size}"]
+        before = {"command": [], "module": [*torchrun, "-m"], "script": torchrun}
+        return [*before[self.form], *self.argv]
+
+    def as_command(self) -> Self:
+        python = ["python", "-m"] if self.form == "module" else ["python"]
+        return replace(self, argv=[*python, *self.argv], form="command")

@@ -1,22 +1,26 @@
-"""Launching a script one way or another, and reading back what its ranks recorded."""
+"""The runs of one check: launching each, and reading back what its ranks recorded."""
 
 import errno
 import os
+import re
+import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from ..core.recording import Recording, RunSpec
-from ..core.results import Failure, Files
+from ..core.errors import NoRoom, UsageError
+from ..core.recording import Event, Recording, RunSpec
+from ..core.results import LAUNCHER_RANK, Failure, Files
 from ..core.sightings import Audit, Compilation
 from ..core.store import Part, Store
 from ..launch.client import Launcher
 from ..launch.failures import last_output
 from ..launch.protocol import Outcome
+from .attach.plan import Plan
 from .failures import for_its_author
 from .files.protection import Layer, Protection
-from .rank import run_on_rank
+from .launching import launch, stays_on_this_machine
 from .request import ScriptRequest
 
 
@@ -30,83 +34,93 @@ class Runs:
         cores: int,
         on_status: Callable[[str], None],
     ) -> None:
+        self.request = request  # A script that starts its own ranks becomes a command.
         self.logs: dict[str, str] = {}
         self.count = 0
         self.last_output: list[Failure] = []  # Of the first run's ranks that took no step.
-        self._request, self._launcher, self._on_status = request, launcher, on_status
-        self._control = RunSpec("")
+        self._launcher, self._cores, self._on_status = launcher, cores, on_status
+        self._control, self._world_size = RunSpec(""), 1
         self._made: dict[RunSpec, Recording] = {}
-        self._protection, self._overlay = Protection(launcher.scratch, request.path), True
-        self._layers: list[Layer] = []
-        self._kept: Layer | None = None
-        # As under torchrun.
-        asked = os.environ.get("OMP_NUM_THREADS", "")
-        default = 1 if request.settings.world_size > 1 else cores
-        self._threads = int(asked) if asked.isdecimal() and int(asked) else default
+        self._protection = Protection(launcher.scratch, request.path)
+        self._overlay = stays_on_this_machine(request)
+        self._files = Files("python", [], [])
+        self._kept: tuple[Layer, bool] | None = None  # And whether real gradients made its files.
 
     def control(self, **changes: Any) -> Recording:
         spec = self._named("without compile", replace(RunSpec("", audit=True), **changes))
-        recording, self._control = self._record("without compile", spec), spec
+        (recording, layer), self._control = self._record("without compile", spec), spec
         # Without root, an overlay cannot copy up a file that has another owner or group.
         refused = any(os.strerror(errno.EOVERFLOW) in f.story for f in recording.failures)
-        if refused and self._overlay:
+        if Event.STARTS_RANKS in recording.events and self.request.form != "command":
+            self.request = self.request.as_command()
+        elif self._overlay and (refused or layer.was_left()):
             self._overlay = False
-            return self.control(**changes)
-        return recording
+        else:
+            self._world_size, self._files = len(recording.ranks), Files(layer.protection(), [], [])
+            return recording
+        self.last_output = []
+        return self.control(**changes)
 
     def as_written(self) -> Recording:
-        recording = self.following("as written", compiled=True, until_settled=True)
-        self._kept = self._kept or self._layers[-1]
-        return recording
+        return self.following("as written", compiled=True, until_settled=True)
 
     def following(self, label: str, **changes: Any) -> Recording:
         spec = replace(self._control, name=label, follow=self._control.name, follow_gradients=True)
         spec = replace(replace(spec, audit=False), **changes)
         if spec not in self._made:
-            self._made[spec] = self._record(label, self._named(label, spec))
+            self._made[spec], _ = self._record(label, self._named(label, spec))
         return self._made[spec]
 
     def keep_files(self) -> Files:
         """Leave the new files of the run as written, and say how the others were protected."""
-        if self._kept:
-            return self._kept.keep()
-        return Files(self._layers[-1].protection(), [], [])
+        return self._kept[0].keep(new_files=self._kept[1]) if self._kept else self._files
 
     def _named(self, label: str, spec: RunSpec) -> RunSpec:
         self.count += 1
         return replace(spec, name=f"run{self.count}-{label.replace(' ', '-')}")
 
-    def _record(self, label: str, spec: RunSpec) -> Recording:
-        settings, store = self._request.settings, Store(self._launcher.scratch, spec.name)
-        self._layers.append(layer := self._protection.layer(spec.name))
+    def _record(self, label: str, spec: RunSpec) -> tuple[Recording, Layer]:
+        launcher, layer = self._launcher, self._protection.layer(spec.name)
+        store, deadline = (
+            Store(launcher.scratch, spec.name),
+            time.time() + self.request.settings.timeout,
+        )
+        plan = Plan(self.request, spec, store, layer, launcher.new_directory().path, deadline)
         try:
-            outcome = self._launcher.run(
-                partial(run_on_rank, self._request, spec, store, layer),
-                settings.world_size,
-                timeout=settings.timeout,
-                threads=self._threads,
+            outcome = launch(
+                plan,
+                launcher,
+                cores=self._cores,
+                overlay=self._overlay,
                 on_status=lambda status: self._on_status(f"{label}: {status}"),
-                fixed_hashes="PYTHONHASHSEED" not in os.environ,
-                overlay=layer.overlay if self._overlay else None,
-                peer_stacks=True,
             )
         finally:
             layer.set_aside()
+        _refuse_what_cannot_run(plan, outcome)
         self.logs |= {f"{spec.name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
-        return self._read(store, outcome)
+        self.logs |= {f"{spec.name}-command": outcome.launcher_log} if outcome.launcher_log else {}
+        if spec.until_settled and not self._kept:
+            self._kept = layer, Event.SKETCHED not in store.events()
+        else:
+            layer.discard()
+        return self._read(
+            store, outcome, self._world_size if spec.follow else len(outcome.logs)
+        ), layer
 
-    def _read(self, store: Store, outcome: Outcome) -> Recording:
-        ranks, logs = range(self._request.settings.world_size), outcome.logs
+    def _read(self, store: Store, outcome: Outcome, world_size: int) -> Recording:
+        ranks = range(max(1, world_size))
+        logs = dict(enumerate(outcome.logs)) | {LAUNCHER_RANK: outcome.launcher_log}
         failures = [
             for_its_author(failure, logs[failure.rank], timed_out=outcome.timed_out)
             for failure in outcome.failures
         ]
         steps = range(1, 1 + sum(1 for _ in store.directory.glob("*.facts*")))
         recording = store.read([(steps, len(ranks))], failures, outcome.timed_out)
+        idle = [rank for rank in ranks if not (failures or recording.ranks[rank].losses)]
         self.last_output = self.last_output or [
             Failure(rank, "ended before its first step", last_output(logs[rank]), "finished")
-            for rank in ranks
-            if not (failures or recording.ranks[rank].losses)
+            for rank in (rank if logs.get(rank) or not logs[-1] else LAUNCHER_RANK for rank in idle)
+            if rank in logs
         ]
 
         def latest(part: Part, default: Any) -> list[Any]:
@@ -119,3 +133,18 @@ class Runs:
             compilations=latest("compilation", Compilation()),
             probes=latest("probes", []),
         )
+
+
+def _refuse_what_cannot_run(plan: Plan, outcome: Outcome) -> None:
+    if problem := plan.problem():
+        raise UsageError(
+            f"A Python process of the job could not be watched ({problem}). Install "
+            f"compile-cookbook in the environment that the job runs in."
+        )
+    for failure in outcome.failures:
+        if full := re.search(rf"\b{NoRoom.__name__}: (.*)", f"{failure.summary}\n{failure.story}"):
+            said = full[1].replace("$TMPDIR/", f"{tempfile.gettempdir()}/")
+            raise UsageError(
+                f"{said} The check's scratch is in {tempfile.gettempdir()}. Point TMPDIR at a "
+                f"folder on a larger disk."
+            )

@@ -7,23 +7,25 @@ from typing import Any
 from torch.distributed.algorithms.join import Join
 
 from ..launch.rank import count_as_finished, finish
-from ..launch.worker import own_rank
+from ..launch.worker import own_rank, own_world_size
 from ..observe.compilation import CompilationWatcher
 from ..observe.hooks import OptimizerHooks
 from ..observe.recorder import Recorder
-from .request import ScriptRequest
+from .attach.plan import Plan
 
 
 class Stopper:
     """After the steps that were asked for, all ranks go on for as long as one has not settled."""
 
-    def __init__(
-        self, request: ScriptRequest, recorder: Recorder, compilation: CompilationWatcher
-    ) -> None:
-        self._settings, self._recorder, self._compilation = request.settings, recorder, compilation
+    def __init__(self, plan: Plan, recorder: Recorder, compilation: CompilationWatcher) -> None:
+        self._settings, self._recorder, self._compilation = (
+            plan.request.settings,
+            recorder,
+            compilation,
+        )
         self._round, self._longest = 0, 0.0
         self._last_step = time.monotonic()
-        self._deadline = self._last_step + 0.8 * request.settings.timeout
+        self._deadline = plan.deadline - 0.2 * self._settings.timeout
 
     def after_step(self, hooks: OptimizerHooks) -> None:
         recorder, now = self._recorder, time.monotonic()
@@ -39,7 +41,7 @@ class Stopper:
     def _wants_more(self) -> bool:
         if self._compilation.is_settled():
             return False
-        if time.monotonic() + 2 * self._longest < self._deadline:
+        if time.time() + 2 * self._longest < self._deadline:
             return True
         recorder, state = self._recorder, replace(self._compilation.state, out_of_time=True)
         recorder.store.put("compilation", own_rank(), len(recorder.losses), state)
@@ -52,7 +54,7 @@ class Stopper:
         store, self._round = self._recorder.store, self._round + 1
         store.put("vote", own_rank(), self._round, self._wants_more())
         while True:
-            ranks = range(self._settings.world_size)
+            ranks = range(own_world_size())
             votes = [store.get("vote", rank, [self._round]) for rank in ranks]
             ended = [store.get("vote", rank, [0]) is not None for rank in ranks]
             if any(votes) or all(v is not None or e for v, e in zip(votes, ended, strict=True)):
@@ -66,7 +68,7 @@ class Stopper:
         def __exit__(join: Join, kind: Any, *details: Any) -> None:
             if kind or not self._recorder.losses or not vars(join).get("_enable"):
                 return leave(join, kind, *details)
-            self._recorder.store.put("vote", own_rank(), 0, False)
+            self.script_ended()
             count_as_finished()
             leave(join, kind, *details)
             finish()
@@ -75,4 +77,3 @@ class Stopper:
 
     def script_ended(self) -> None:
         self._recorder.store.put("vote", own_rank(), 0, False)
-        finish(leave=True)

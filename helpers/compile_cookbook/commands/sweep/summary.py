@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -10,13 +9,12 @@ from xml.etree import ElementTree
 from rich.table import Table
 
 from ...core.files import write_atomic
+from ...report.junit import add_case, add_suite, document
 from ...report.result import Result
 from ..status import Status, status_of
 from .folder import Finished
 
 Rows = list[tuple[Finished, list[Result]]]
-
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def _status(cell: Finished, result: Result) -> Status:
@@ -62,38 +60,20 @@ def to_csv(rows: Rows) -> str:
     return text.getvalue()
 
 
-def _case(
-    suite: ElementTree.Element, name: str, seconds: float, mark: str | None, message: str
-) -> None:
-    label, message = suite.attrib["name"], _NOT_XML.sub("?", message)
-    case = ElementTree.SubElement(suite, "testcase", classname=label, name=_NOT_XML.sub("?", name))
-    case.set("time", str(seconds))
-    if mark:
-        ElementTree.SubElement(case, mark, message=message).text = message
-    else:
-        ElementTree.SubElement(case, "system-out").text = message
-
-
 def to_junit(rows: Rows) -> str:
     """A suite for each cell. A trap is no failure, and what could not be judged is skipped."""
     root = ElementTree.Element("testsuites")
     for cell, results in rows:
-        suite = ElementTree.SubElement(root, "testsuite", name=_NOT_XML.sub("?", cell.label))
-        suite.set("time", str(cell.seconds))
+        suite = add_suite(root, cell.label, cell.seconds)
         for result in results:
             status = _status(cell, result)
             skipped = status == Status.NOT_JUDGED or result.verdict == "unsupported"
             mark = "failure" if status == Status.FAILED else "skipped" if skipped else None
-            _case(suite, result.name, result.seconds, mark, f"{result.verdict}: {result.reason}")
+            add_case(suite, result.name, result.seconds, mark, f"{result.verdict}: {result.reason}")
         if cell.problem:
             mark = "skipped" if cell.status == Status.NOT_JUDGED else "error"
-            _case(suite, "notebook", cell.seconds, mark, cell.problem)
-    counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
-    for element in (root, *root):
-        for attribute, tag in counted.items():
-            element.set(attribute, str(len(list(element.iter(tag)))))
-    ElementTree.indent(root)
-    return ElementTree.tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+            add_case(suite, "notebook", cell.seconds, mark, cell.problem)
+    return document(root)
 
 
 def write(rows: Rows, root: Path) -> None:

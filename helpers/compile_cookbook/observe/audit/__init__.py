@@ -74,6 +74,7 @@ class Auditor:
         roots = self._recorder.models.roots
         audit = Audit(
             batches=tuple(self._batches.steps),
+            first_input=self._batches.first_input,
             random_forward=self._batches.random_forward,
             data_ranks=frozenset(rank for root in roots for rank in data_parallel_ranks(root)),
             frozen=self._frozen(step),

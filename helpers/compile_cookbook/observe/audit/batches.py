@@ -19,7 +19,7 @@ class Batches:
 
     def __init__(self) -> None:
         self.steps: list[str] = []
-        self.random_forward = False
+        self.first_input, self.random_forward = "", False
         self.called: set[int] = set()  # The modules that ran with gradients on, by id.
         self._seen: list[str] = []
         self._depth = self._calls = 0
@@ -42,6 +42,7 @@ class Batches:
         if self._calls and self._state == torch_random_state():
             self._calls -= 1
             self._seen += filter(None, map(digest, torch_private.tensors_in(args)))
+            self.first_input = self.first_input or "".join(self._seen)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch_private.is_being_traced():

@@ -12,12 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
-import torch.distributed as dist
-
 from .view import View
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_OVERWRITE = os.O_CREAT | os.O_TRUNC
 _READERS = ("stat", "lstat", "access", "readlink")
 _state = threading.local()
 
@@ -212,8 +210,9 @@ def _leads_to(path: Any, actual: str, dir_fd: int | None = None) -> bool:
     return os.path.realpath(os.path.join(folder, os.fsdecode(path))) == actual
 
 
-def _replace_everywhere(patched: dict[int, _Patched]) -> None:
+def _replace_everywhere(table: dict[Any, Handler]) -> None:
     """Modules that were imported earlier may have a function under a name of their own."""
+    patched = {id(function): _Patched(function, handler) for function, handler in table.items()}
     for name, module in list(sys.modules.items()):
         if name not in ("posix", "_io") and isinstance(module, type(os)):
             names = object.__getattribute__(module, "__dict__")  # A lazy module stays lazy.
@@ -229,9 +228,12 @@ def _patch_method(owner: type, name: str, handler: Handler) -> None:
     setattr(owner, name, lambda *args, **kwargs: handler(original, *args, **kwargs))
 
 
+_handlers: list[_Handlers] = []
+
+
 def install(view: View, *, alone: bool) -> None:
     """For the rest of this process, and for those that it forks. `alone` is without an overlay."""
-    handlers, overwrite = _Handlers(view), os.O_CREAT | os.O_TRUNC
+    handlers = _Handlers(view)
     of_os: dict[str, Handler] = {
         **dict.fromkeys(_READERS, handlers.read),
         **dict.fromkeys(("listdir", "scandir"), handlers.list),
@@ -242,23 +244,32 @@ def install(view: View, *, alone: bool) -> None:
         "open": handlers.os_open,
     }
     table: dict[Any, Handler] = {getattr(os, name): handler for name, handler in of_os.items()}
-    table |= {
-        io.open: handlers.open,
-        torch.save: handlers.native(1, "f", overwrite),
-        torch.export.save: handlers.native(1, "f", overwrite),
-        torch.export.load: handlers.native(0, "f", os.O_RDONLY),
-        torch.load: handlers.native(0, "f", os.O_RDONLY),
-    }
+    table[io.open] = handlers.open
     if importlib.util.find_spec("_sqlite3"):
         table[importlib.import_module("_sqlite3").connect] = handlers.database
     if importlib.util.find_spec("safetensors"):
         safetensors = importlib.import_module("safetensors")
-        table[safetensors.serialize_file] = handlers.native(1, "filename", overwrite)
+        table[safetensors.serialize_file] = handlers.native(1, "filename", _OVERWRITE)
         if alone:  # It is a class, which a function cannot stand in for everywhere.
             table[safetensors.safe_open] = handlers.native(0, "filename", os.O_RDONLY)
-    _replace_everywhere({id(f): _Patched(f, handler) for f, handler in table.items()})
-    _patch_method(torch.jit.RecursiveScriptModule, "save", handlers.native(1, "f", overwrite))
-    _patch_method(torch.jit.ScriptModule, "save", handlers.native(1, "f", overwrite))
+    _replace_everywhere(table)
+    sys.addaudithook(handlers.refuse)
+    _handlers.append(handlers)
+
+
+def install_for_torch() -> None:
+    """After `install`, once torch is imported."""
+    import torch
+    import torch.distributed as dist
+
+    (handlers,) = _handlers
+    view, save = handlers.view, handlers.native(1, "f", _OVERWRITE)
+    load = handlers.native(0, "f", os.O_RDONLY)
+    _replace_everywhere(
+        {torch.save: save, torch.export.save: save, torch.load: load, torch.export.load: load}
+    )
+    _patch_method(torch.jit.RecursiveScriptModule, "save", save)
+    _patch_method(torch.jit.ScriptModule, "save", save)
     open_store = handlers.native(1, "file_name", os.O_CREAT)
 
     def file_store(original: Any, store: Any, file_name: str, *args: Any, **kwargs: Any) -> None:
@@ -268,4 +279,3 @@ def install(view: View, *, alone: bool) -> None:
         open_store(original, store, file_name, *args, **kwargs)
 
     _patch_method(dist.FileStore, "__init__", file_store)
-    sys.addaudithook(handlers.refuse)

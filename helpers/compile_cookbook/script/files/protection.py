@@ -15,6 +15,7 @@ from typing import Literal
 
 from ...core.paths import portable
 from ...core.results import Files
+from ...launch import scratch
 from ...launch.overlay import Overlay
 from .view import View
 
@@ -39,13 +40,16 @@ def _caches() -> list[Path]:
         "TRITON_CACHE_DIR": Path("~/.triton/cache"),
         "TORCH_EXTENSIONS_DIR": Path("~/.cache/torch_extensions"),
     }
-    found = [Path(os.environ.get(name) or path).expanduser() for name, path in defaults.items()]
-    found = [p for p in found if p in map(Path.expanduser, defaults.values()) or _only_cache(p)]
-    # Inductor keeps its precompiled headers in the default folder, whatever the variable says.
-    for cache in {os.environ.get("TORCHINDUCTOR_CACHE_DIR"), defaults["TORCHINDUCTOR_CACHE_DIR"]}:
+    named = {name: Path(os.environ[name]) for name in defaults if os.environ.get(name)}
+    found = [*(defaults.keys() - named.keys()), "TORCHINDUCTOR_CACHE_DIR"]  # For its headers.
+    folders = [
+        *filter(_only_cache, named.values()),
+        *(defaults[name].expanduser() for name in found),
+    ]
+    for folder in folders:
         with suppress(OSError):
-            Path(cache or ".").mkdir(parents=True, exist_ok=True)
-    return [p.resolve() for p in (*found, defaults["TORCHINDUCTOR_CACHE_DIR"]) if p.is_dir()]
+            folder.mkdir(parents=True, exist_ok=True)
+    return sorted({folder.resolve() for folder in folders if folder.is_dir()})
 
 
 @dataclass(frozen=True)
@@ -85,16 +89,26 @@ class Layer:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)
 
+    def discard(self) -> None:
+        """Free the disk of what a run wrote, which may be whole checkpoints."""
+        for folder in (*self.overlay.layers().values(), self._aside):
+            scratch.remove(folder)
+
+    def was_left(self) -> bool:
+        """Whether some process of the run was outside its overlay."""
+        return (self.overlay.directory / "left").exists()
+
     def protection(self) -> Literal["overlay", "python"]:
         covered = any(map(self.overlay.cwd.is_relative_to, self.overlay.layers()))
         patched = self.view().differs() or self._aside.exists()
         return "overlay" if covered and not patched else "python"
 
-    def keep(self) -> Files:
-        """Put the run's new files in their places."""
+    def keep(self, *, new_files: bool) -> Files:
+        """Put the run's new files in their places, if they are to stay."""
         view, layers = self.view(), self.overlay.layers()
         rendezvous, created = set(view.marked("rendezvous")), []
         spared = {*view.marked("changed"), *view.marked("gone")}
+        dropped: list[str] = []
         remade = set(view.marked("remade"))
         for folder, written in [*layers.items(), (Path("/"), self._aside)]:
             for source, path in _differences(written, folder, remade):
@@ -102,18 +116,23 @@ class Layer:
                     continue
                 if os.path.lexists(path):
                     spared.add(path)
-                elif not source.is_char_device():
+                elif not source.is_char_device() and new_files:
                     created += _put(source, path)
+                elif not source.is_char_device():
+                    dropped.append(portable(str(path)))
         return Files(
             protection=self.protection(),
             created=sorted(map(portable, created)),
             spared=sorted(portable(str(path)) for path in spared - rendezvous),
+            dropped=dropped,
         )
 
 
 def _is_temporary(path: Path) -> bool:
-    in_temp = path.parent == Path(tempfile.gettempdir()).resolve()
-    return in_temp and bool(_TEMPORARY.fullmatch(path.name))
+    folder = Path(tempfile.gettempdir()).resolve()
+    return path.is_relative_to(folder / "ray") or bool(
+        path.parent == folder and _TEMPORARY.fullmatch(path.name)
+    )
 
 
 def _is_opaque(folder: Path) -> bool:
@@ -145,8 +164,8 @@ def _put(source: Path, path: Path) -> list[str]:
 
 
 class Protection:
-    def __init__(self, scratch: Path, script: Path) -> None:
-        self._scratch, self.cwd = scratch.resolve(), Path.cwd().resolve()
+    def __init__(self, folder: Path, script: Path) -> None:
+        self._scratch, self.cwd = folder.resolve(), Path.cwd().resolve()
         own = (self.cwd, script.resolve(), Path.home(), self._scratch)
         caches = (c for c in _caches() if not any(path.is_relative_to(c) for path in own))
         self._shared = (self._scratch, *dict.fromkeys(caches))

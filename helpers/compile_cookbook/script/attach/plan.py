@@ -1,0 +1,52 @@
+"""What the processes of one run are told, through a folder that they all can read."""
+
+import json
+import os
+import pickle
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...core.recording import RunSpec
+from ...core.store import Store
+from ..files.protection import Layer
+from ..request import ScriptRequest
+
+STARTUP = "COMPILE_COOKBOOK_ATTACH"  # startup.pth has this name too.
+# Set by a rank for its children: "alone" until it has a process group, and then "grouped".
+PARENT = "COMPILE_COOKBOOK_PARENT_RANK"
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: ScriptRequest
+    spec: RunSpec
+    store: Store
+    layer: Layer
+    launch: Path  # The launch's directory.
+    deadline: float
+
+    @property
+    def folder(self) -> Path:
+        return self.store.directory / "attach"
+
+    def write(self) -> None:
+        self.folder.mkdir()
+        shutil.copy(Path(__file__).with_name("startup.py"), self.folder / "sitecustomize.py")
+        (self.folder / "plan").write_bytes(pickle.dumps(self))
+        run = {
+            "package": str(Path(__file__).parents[2] / "__init__.py"),
+            "layer": str(self.layer.overlay.directory),
+            "shared": list(map(str, self.layer.overlay.shared)),
+            "stop": str(self.launch / "stop"),
+        }
+        (self.folder / "run.json").write_text(json.dumps(run))
+
+    def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        path = os.pathsep.join(filter(None, [str(self.folder), environment.get("PYTHONPATH")]))
+        return {STARTUP: str(self.folder / "sitecustomize.py"), "PYTHONPATH": path}
+
+    def problem(self) -> str | None:
+        """Why some process could not be watched."""
+        return file.read_text().strip() if (file := self.folder / "failed").exists() else None

@@ -1,0 +1,57 @@
+"""Starting one run of a script, a module or a command."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from ..launch.client import Launcher
+from ..launch.protocol import Command, LaunchDirectory, Outcome
+from .attach.plan import PARENT, Plan
+from .rank import run_on_rank
+from .request import ScriptRequest, search_path
+
+# These start processes through a daemon or on other nodes, where an overlay does not reach.
+_REMOTE = {"srun", "salloc", "ssh", "pdsh"}
+
+
+def stays_on_this_machine(request: ScriptRequest) -> bool:
+    return request.form != "command" or not _REMOTE & set(map(os.path.basename, request.argv))
+
+
+def _threads(world_size: int, cores: int) -> int:
+    """As under torchrun."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return int(asked) if asked.isdecimal() and int(asked) else 1 if world_size > 1 else cores
+
+
+def _command(plan: Plan) -> Command:
+    """In the user's own environment, which a scheduler's variables are a part of."""
+    defaults = {"PYTHONHASHSEED": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    environment = defaults | dict(os.environ) | plan.variables(os.environ)
+    environment |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1"}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if plan.request.rehearse else {}
+    environment.pop(PARENT, None)
+    return Command(plan.request.argv, os.getcwd(), environment)
+
+
+def launch(
+    plan: Plan, launcher: Launcher, *, cores: int, overlay: bool, on_status: Callable[[str], None]
+) -> Outcome:
+    plan.write()
+    settings, directory = plan.request.settings, LaunchDirectory(plan.launch)
+    mounts = plan.layer.overlay if overlay else None
+    if plan.request.form == "command":
+        return launcher.run_command(
+            _command(plan), directory, deadline=plan.deadline, on_status=on_status, overlay=mounts
+        )
+    return launcher.run(
+        partial(run_on_rank, plan),
+        settings.world_size,
+        directory=directory,
+        timeout=settings.timeout,
+        threads=_threads(settings.world_size, cores),
+        on_status=on_status,
+        fixed_hashes="PYTHONHASHSEED" not in os.environ,
+        overlay=mounts,
+        peer_stacks=True,
+    )

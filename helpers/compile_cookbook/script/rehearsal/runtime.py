@@ -1,0 +1,149 @@
+"""`torch.cuda` and `torch.accelerator`, as a script sees them on a machine with GPUs."""
+
+import contextlib
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+import torch
+
+# These would go on to load a driver or build a kernel. Each has a path of its own for CPUs.
+_KNOWS_THE_TRUTH = re.compile(
+    r"(torch(?!\.distributed\.(run|launch)$)|compile_cookbook|triton|deepspeed(?!\.launcher)|ray"
+    r"|torchao|kernels|bitsandbytes)(\.|$)"
+)
+_NOTHING = """synchronize empty_cache ipc_collect init reset_peak_memory_stats
+reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats set_rng_state
+set_rng_state_all manual_seed manual_seed_all set_stream set_per_process_memory_fraction
+set_sync_debug_mode"""
+_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
+max_memory_cached utilization"""
+
+
+class _Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time = 0.0
+
+    def record(self, stream: object = None) -> None:
+        if not torch.compiler.is_compiling():
+            self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return max(1e-3, 1e3 * (end._time - self._time))
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, *args: Any) -> None:
+        pass
+
+    synchronize = wait
+
+
+class _Stream(_Event):
+    cuda_stream = 0
+    wait_stream = wait_event = __exit__ = _Event.wait
+
+    def __enter__(self) -> "_Stream":
+        return self
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+class _Scope(contextlib.ContextDecorator, contextlib.nullcontext):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+
+def _for_the_script(real: Callable[..., Any], pretend: Callable[..., Any]) -> Callable[..., Any]:
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            caller = sys._getframe(1).f_globals
+            name = getattr(caller.get("__spec__"), "name", caller.get("__name__", ""))
+            if _KNOWS_THE_TRUTH.match(name):
+                return real(*args, **kwargs)
+        return pretend(*args, **kwargs)
+
+    return either
+
+
+def _constant(value: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
+    """The GPU is like an A100, so that a script picks bf16 and no newer kernel."""
+    name, memory, current = "CPU in place of a GPU", psutil.virtual_memory().total, [0]
+    properties = SimpleNamespace(
+        name=name, major=8, minor=0, total_memory=memory, multi_processor_count=1, uuid="0"
+    )
+
+    def set_device(device: Any) -> None:
+        current[0] = device if isinstance(device, int) else torch.device(device).index or 0
+
+    constants: dict[str, object] = {
+        **dict.fromkeys(_NOTHING.split()),
+        **dict.fromkeys(_ZERO.split(), 0),
+        **dict.fromkeys(("is_available", "is_bf16_supported"), True),
+        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        "is_current_stream_capturing": False,
+        "device_count": gpus,
+        "get_device_name": name,
+        "get_device_capability": (8, 0),
+        "get_device_properties": properties,
+        "mem_get_info": (memory, memory),
+        "memory_summary": "",
+        "get_rng_state_all": [],
+        "current_accelerator": torch.device("cuda"),
+    }
+    return {
+        **{key: _constant(value) for key, value in constants.items()},
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
+        **dict.fromkeys(("current_device", "current_device_index"), lambda: current[0]),
+        **dict.fromkeys(("stream", "device_index"), lambda *args: contextlib.nullcontext()),
+        "memory_stats": lambda *args, **kwargs: defaultdict(int),
+        "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
+    }
+
+
+def _class_for_the_script(real: Any, pretend: type) -> type:
+    """A subclass, since annotations and other classes are built on it."""
+    make = _for_the_script(real, pretend)
+
+    class Either(type(real)):  # type: ignore[misc]
+        __call__ = staticmethod(make)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, real | pretend)
+
+    return Either(real.__name__, (real,), {})
+
+
+def install(gpus: int) -> list[str]:
+    """Returns the names that it replaced."""
+    replaced, answers = [], _answers(gpus)
+    unwrapped = torch.get_device_module.__wrapped__
+    quiet = dict.fromkeys(("range_push", "range_pop", "mark", "range_start"), _constant(0))
+    history = dict.fromkeys(("_record_memory_history", "_dump_snapshot"), _constant(None))
+    for module, table in (
+        (torch.cuda, answers),
+        (torch.accelerator, answers),
+        (torch.cuda.memory, answers | history),
+        (torch.cuda.nvtx, quiet | {"range": _Scope, "range_end": _constant(None)}),
+        (torch.cuda.profiler, dict.fromkeys(("start", "stop"), _constant(None))),
+        (torch.distributed, {"is_nccl_available": _constant(True)}),
+        (torch, {"get_device_module": _constant(torch.cuda)}),
+    ):
+        for name in table.keys() & vars(module).keys():
+            vars(module)[name] = _for_the_script(vars(module)[name], table[name])
+            replaced.append(f"{module.__name__}.{name}")
+    vars(torch.get_device_module)["__wrapped__"] = unwrapped  # Dynamo looks for that.
+    for name, pretend in {"Event": _Event, "Stream": _Stream, "device": _Scope}.items():
+        vars(torch.cuda)[name] = _class_for_the_script(vars(torch.cuda)[name], pretend)
+    return replaced
