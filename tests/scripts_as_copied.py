@@ -13,7 +13,7 @@ _ISOLATED = """
 import os, sys
 from compile_cookbook.launch import network
 network.isolate()
-os.execvp("bash", ["bash", "-c", sys.argv[1]])
+os.execvp(sys.argv[1], sys.argv[1:])
 """
 
 
@@ -23,15 +23,19 @@ def command_of(name):
     return "\n".join(line for line in lines if "pip install" not in line)
 
 
-def launch(name, directory, env):
-    """Returns what it printed. Its neighbours are there too, as in a clone."""
-    shutil.copytree(EXAMPLES, directory, dirs_exist_ok=True)
+def isolated(command, directory, env):
     env = env | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])}
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
     env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-Pc", _ISOLATED, command_of(name)]
-    done = subprocess.run(
+    command = [sys.executable, "-Pc", _ISOLATED, *command]
+    return subprocess.run(
         command, cwd=directory, env=env, capture_output=True, text=True, timeout=600
     )
+
+
+def launch(name, directory, env):
+    """Returns what it printed. Its neighbours are there too, as in a clone."""
+    shutil.copytree(EXAMPLES, directory, dirs_exist_ok=True)
+    done = isolated(["bash", "-c", command_of(name)], directory, env)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

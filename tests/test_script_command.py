@@ -97,6 +97,13 @@ def test_the_function_reports_a_scripts_own_usage_error(tmp_path):
         (["--json", ".", "good.py"], "is a directory"),
         (["--json", "good.py", "good.py"], "would be overwritten"),
         (["--json", "good.py/result.json", "good.py"], "is a file"),
+        (["job.sh"], "is a shell script. Check it with --command bash job.sh"),
+        (["-m", "json.gone"], "No module named json.gone"),
+        (["--command", "torchrun good.py"], "without quotes"),
+        (["--command", "good.py"], "Use --command python good.py"),
+        (["--command", "-m", "good"], "not both"),
+        (["--device", "tpu", "good.py"], "device can only be cpu"),
+        (["--junit", ".", "good.py"], "--junit must be a file"),
         (["--out", "good.py", "good.py"], "--out must be a directory"),
     ],
 )
@@ -104,6 +111,7 @@ def test_a_mistake_is_refused_before_launch(arguments, cause, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     Path("good.py").write_text("open('ran', 'w')\n")
     Path("broken.py").write_text("open('ran', 'w')\ndef f(:\n")
+    Path("job.sh").write_text("touch ran\n")
     Path("binary.py").write_bytes(b"\0")
     done = CliRunner().invoke(check, arguments)
     assert done.exit_code == 2 and cause in done.output, done.output

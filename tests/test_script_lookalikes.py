@@ -224,7 +224,7 @@ UNRELATED_BF16 = {
 
 @pytest.mark.parametrize("kind", UNRELATED_BF16)
 def test_bf16_elsewhere_does_not_loosen_a_float32_gradient(kind, tmp_path):
-    result = check(write(tmp_path, **{"forward": SKEWED} | UNRELATED_BF16[kind]))
+    result = check(write(tmp_path, **{"forward": SKEWED} | UNRELATED_BF16[kind]), narrow=False)
     assert result.verdict == "mismatch", repr(result)
     assert (result.culprit.name, result.culprit.allowance) == ("first.weight", 5e-5)
 
@@ -296,6 +296,19 @@ UNDESCRIBED = {
 @pytest.mark.parametrize("kind", UNDESCRIBED)
 def test_what_is_cut_by_hand_is_not_taken_for_replicas(kind, tmp_path):
     result = check(write(tmp_path, **UNDESCRIBED[kind]))
+    assert result.verdict == "pass" and "replicas agree" not in result.reason, repr(result)
+    assert "replicas were not checked" in repr(result)
+
+
+def test_a_fault_in_what_is_cut_by_hand_is_still_found(tmp_path):
+    parts = UNDESCRIBED["shards_with_a_zero_bias"]
+    result = check(write(tmp_path, **parts, forward=SKEWED), narrow=False)
+    assert (result.verdict, result.culprit.name) == ("mismatch", "first.weight"), repr(result)
+
+
+def test_replicas_that_only_gather_their_features_are_not_taken_for_shards(tmp_path):
+    parts = filled(HAND_CUT, "data.manual_seed(rank)")
+    result = check(write(tmp_path, **parts))
     assert result.verdict == "inconclusive" and "cuts itself" in result.reason, repr(result)
 
 

@@ -69,9 +69,9 @@ def write(directory, **parts):
     return path
 
 
-def check(path, args=(), **options):
+def check(path, args=(), *, narrow=True, **options):
     """`check_script` on forked ranks, which start in a fifth of the time."""
     request = ScriptRequest.of(
         path, args, **{"world_size": 2, "steps": 3, "timeout": 240} | options
     )
-    return run_request(request, new_interpreters=False)
+    return run_request(request, new_interpreters=False, narrow=narrow)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _PRIMES = (1021, 1019, 1013, 1009, 997)
-_ROWS = 512  # Of as many elements as there are bins, taken at once.
+_ROWS = 1024  # Of as many elements as there are bins, taken at once.
 SKETCH_BYTES = 8 * max(_PRIMES)
 
 

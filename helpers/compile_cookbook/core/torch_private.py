@@ -115,6 +115,19 @@ def trace_as_python(names: list[str]) -> None:
     trace_rules.clear_lru_cache()
 
 
+def edit_traced_nodes(edit: Callable[[str, Any, Any, Any], tuple[Any, Any, Any]]) -> None:
+    """`edit` gets each node's kind, target, args and kwargs, and returns the last three."""
+    tracer: Any = importlib.import_module("torch._dynamo.output_graph").SubgraphTracer
+    create = tracer.create_proxy
+
+    def create_proxy(
+        self: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+    ) -> Any:
+        return create(self, kind, *edit(kind, target, args, kwargs), *rest, **more)
+
+    tracer.create_proxy = create_proxy
+
+
 def configure(module: str, name: str, value: object) -> None:
     setattr(importlib.import_module(module), name, value)
 

@@ -55,8 +55,9 @@ def decide(evidence: Evidence) -> Decision:
         )
     if culprit := first_finding(evidence.comparisons):
         return Decision("mismatch", _wrong_without_compile(evidence, culprit), culprit)
-    no_signal = evidence.obstacle and evidence.obstacle.kind is Obstacle.NO_GRADIENTS
-    if no_signal and not (evidence.has_reference or subject.backends or _has_graphs(subject)):
+    numbers_alone = (Obstacle.NO_GRADIENTS, Obstacle.UNINITIALISED)
+    no_numbers = evidence.obstacle and evidence.obstacle.kind in numbers_alone
+    if no_numbers and not (evidence.has_reference or subject.backends or _has_graphs(subject)):
         return Decision("not_compiled", eager_ranks=list(range(len(subject.ranks))))
     if obstacle := _obstacle(evidence):
         return Decision("inconclusive", obstacle=obstacle)

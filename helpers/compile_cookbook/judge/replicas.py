@@ -213,14 +213,13 @@ def ignored_rank(
     moved: dict[str, Tensor] = {}
     changed: dict[str, Tensor] = {}
     found: dict[str, bool] = {}
-    for ranks, others in zip(plain, negated, strict=False):
+    sketched = any(isinstance(one.values, Sketched) for one in plain[-1][0].before.values())
+    # Sketched weights are not set back after a step, so the two runs part with the first one.
+    for ranks, others in zip(plain[:1] if sketched else plain, negated, strict=False):
         for step, other in zip(ranks, others, strict=True):
             for name, weight in (item for item in step.weights.items() if item[0] in names):
                 if weight.layout.shard or name not in other.weights:  # Nothing to set beside it.
                     found[name] = False
-                    continue
-                sketched = isinstance(weight.values, Sketched)
-                if sketched and step.before[name] != other.before[name]:  # The runs have parted.
                     continue
                 after, before, theirs = map(_flat, (weight, step.before[name], other.weights[name]))
                 own = ranks[rank].gradients.get(name)
@@ -236,7 +235,8 @@ def ignored_rank(
         proof = any(same > 0.99 * total and total >= _ENOUGH_ELEMENTS for total, same in counts)
         if proof or counts[0][1] > 0.99 * counts[0][0]:
             found[name] = proof
-    return found
+    unseen = (name for name in names if name not in moved or not moved[name].any())
+    return dict.fromkeys(unseen if sketched else (), False) | found
 
 
 def _flat(record: TensorRecord) -> Tensor:

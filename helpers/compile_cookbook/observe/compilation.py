@@ -61,7 +61,7 @@ class CompilationWatcher:
     def _end_step(self, number: int, step: OpenStep, activity: Activity) -> None:
         self._find_late_hooks()
         self._note_cache_hit()
-        trained = {name for name, one in step.updated.items() if one.gradient() is not None}
+        trained = step.with_gradient
         for name in trained | activity.parameters:
             self._sizes[name] = math.prod(step.parameters[name].layout.shape)
         # A parameter that this rank's graphs leave out may still get a gradient from its peers.

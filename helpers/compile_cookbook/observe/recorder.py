@@ -37,6 +37,7 @@ class OpenStep:
     before: Table
     gradients: list[Table] = field(default_factory=list)  # One for each evaluation of a closure.
     closure_losses: list[float | None] = field(default_factory=list)
+    with_gradient: set[str] = field(default_factory=set)  # Of `updated`.
 
 
 class Recorder:
@@ -145,6 +146,8 @@ class Recorder:
             one = step.parameters[name]
             if (gradient := one.gradient()) is not None or name in step.updated:
                 table[name] = self._record(gradient, one.gradient_layout or one.layout)
+            if gradient is not None and name in step.updated:
+                step.with_gradient.add(name)
         if step.leader and self.spec.follow_gradients:
             evaluations = [step.leader.gradients, *step.leader.later_gradients]
             for theirs in evaluations[len(step.gradients) : len(step.gradients) + 1]:

@@ -15,3 +15,4 @@ def install(gpus: int, *, compiles: bool = True) -> None:
     tensors.install()
     if compiles:
         torch_private.trace_as_python(replaced)
+        torch_private.edit_traced_nodes(tensors.node_on_cpu)

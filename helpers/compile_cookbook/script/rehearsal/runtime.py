@@ -106,7 +106,7 @@ def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
         **{key: _constant(value) for key, value in constants.items()},
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
         **dict.fromkeys(("current_device", "current_device_index"), lambda: current[0]),
-        **dict.fromkeys(("stream", "device_index"), lambda *args: contextlib.nullcontext()),
+        **dict.fromkeys(("stream", "device_index"), lambda *_, **__: contextlib.nullcontext()),
         "memory_stats": lambda *args, **kwargs: defaultdict(int),
         "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
     }

@@ -45,6 +45,15 @@ class _OnCPU(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def node_on_cpu(kind: str, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """For a graph's node. The mode is not in force inside a checkpoint that Dynamo traces."""
+    if kind == "call_method" and target in ("cuda", "pin_memory"):
+        return "to", (args[0], "cpu"), {}
+    if kind == "call_method" and target == "to":
+        args = tuple(map(on_cpu, args))
+    return target, args, {k: on_cpu(v) if k == "device" else v for k, v in kwargs.items()}
+
+
 class _AnyGenerator(type):
     def __instancecheck__(cls, value: object) -> bool:
         return isinstance(value, torch._C.Generator)

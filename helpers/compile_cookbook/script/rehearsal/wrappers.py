@@ -59,6 +59,11 @@ def _fsdp1(arguments: Arguments) -> None:
     arguments["device_id"] = torch.device("cpu")
 
 
+def _sum_then_divide(arguments: Arguments) -> None:
+    """For a divide factor of the script's own, FSDP2 would use an operation that gloo lacks."""
+    arguments["force_sum_reduction_for_comms"] |= arguments["factor"] is not None
+
+
 def _not_capturable(arguments: Arguments) -> None:
     if arguments["defaults"].get("capturable"):
         arguments["defaults"]["capturable"] = False
@@ -80,6 +85,8 @@ def install() -> None:
         _edit(dist.DeviceMesh, name, _device("device_type"))
     _edit(nn.parallel.DistributedDataParallel, "__init__", _without("device_ids", "output_device"))
     _edit(module("torch.distributed.fsdp").FullyShardedDataParallel, "__init__", _fsdp1)
+    collectives = module("torch.distributed.fsdp._fully_shard._fsdp_collectives")
+    _edit(collectives, "_get_gradient_divide_factors", _sum_then_divide)
     _edit(torch.autocast, "__init__", _autocast)
     _edit(torch.amp.GradScaler, "__init__", _device("device"))
     for name in ("custom_fwd", "custom_bwd"):
