@@ -36,11 +36,13 @@ nav:
       - Megatron: notebooks/integrations/megatron.ipynb
       - XLA: notebooks/integrations/xla.ipynb
   - Evidence:
+      - check-evidence.md
       - accuracy.md
       - speed.md
       - versions.md
   - Reference:
       - check.md
+      - jobs.md
       - sweeps.md
       - parity.md
       - results.md

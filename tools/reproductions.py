@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import chdir
 from pathlib import Path
 
@@ -58,11 +58,16 @@ def shown(name: str) -> str:
 
 
 def refresh() -> None:
-    from compile_cookbook import check_script
+    from compile_cookbook.script.check import run_request
+    from compile_cookbook.script.request import ScriptRequest
+
+    def check(script: str, args: Sequence[str] = (), timeout: float = 300) -> Result:
+        request = ScriptRequest.of(script, args, steps=3, timeout=timeout)
+        return run_request(request, new_interpreters=False)  # Forked ranks start sooner.
 
     stored = {}
     for name in names():
-        broken, fixed = map(outcome, run(name, check_script))
+        broken, fixed = map(outcome, run(name, check))
         stored[name] = {"source": digest(name), "broken": broken, "fixed": fixed}
         print(f"{name}: {broken['verdict']}, and with the fix: {fixed['verdict']}")
     write_atomic(RESULTS, f"{json.dumps(stored, indent=1)}\n".encode())

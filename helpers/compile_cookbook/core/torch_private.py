@@ -207,7 +207,8 @@ def activation_memory_budget() -> float:
 def collectives_so_far() -> int:
     """In all of this process's groups."""
     groups: Any = torch.distributed.distributed_c10d._world.pg_map
-    return sum(group._get_sequence_number_for_group() for group in groups)
+    real = (group for group, (backend, _) in groups.items() if backend != "fake")
+    return sum(group._get_sequence_number_for_group() for group in real)
 
 
 def in_backward() -> bool:
