@@ -101,6 +101,7 @@ def test_the_function_reports_a_scripts_own_usage_error(tmp_path):
         (["-m", "json.gone"], "No module named json.gone"),
         (["--command", "torchrun good.py"], "without quotes"),
         (["--command", "good.py"], "Use --command python good.py"),
+        (["--command", "sbatch", "job.sh"], "would queue real jobs"),
         (["--command", "-m", "good"], "not both"),
         (["--device", "tpu", "good.py"], "device can only be cpu"),
         (["--junit", ".", "good.py"], "--junit must be a file"),

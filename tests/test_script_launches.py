@@ -35,7 +35,12 @@ def test_a_module(monkeypatch):
 
 
 def test_a_script_that_spawns_its_own_ranks_needs_no_option(tmp_path, marked_env):
-    result, status = run(tmp_path, marked_env, CASES / "spawned.py")
+    tried = "    torch.optim.SGD(Net().parameters()).step()  # It is still no rank.\n"
+    source = (
+        (CASES / "spawned.py").read_text().replace("    torch.multi", tried + "    torch.multi")
+    )
+    (tmp_path / "train.py").write_text(source)
+    result, status = run(tmp_path, marked_env, "train.py")
     assert (status, result.world_size, result.compiled_graphs) == (0, 2, [1, 1]), repr(result)
     assert "starts its own ranks" in repr(result)
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
@@ -70,10 +75,17 @@ def test_a_shell_script_with_a_fault_and_files_of_its_own(tmp_path, marked_env):
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
 
 
-def test_a_ranks_own_error_comes_through_its_launcher(tmp_path, marked_env):
-    write(tmp_path, wrap="model = DDP(fast(net))\nassert rank == 0, 'no data'")
-    result, _ = run(tmp_path, marked_env, "--command", *TORCHRUN.split(), "train.py")
-    assert "rank 1 raised AssertionError: no data" in result.reason, repr(result)
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [("assert not rank, 'no data'", "raised AssertionError: no data"), ("os.abort()", "signal 6")],
+)
+def test_a_ranks_failure_is_not_hidden_by_the_shell(ending, words, tmp_path, marked_env):
+    write(tmp_path, loop=f"loss_of(model).backward()\noptimizer.step()\nif rank:\n    {ending}")
+    result, _ = run(
+        tmp_path, marked_env, "--command", "sh", "-c", f"{TORCHRUN} train.py 2>&1 | cat"
+    )
+    assert result.verdict == "error" and "rank 1" in result.reason, repr(result)
+    assert words in result.reason
 
 
 @pytest.mark.parametrize(
@@ -145,10 +157,13 @@ ip netns exec node1 unshare --uts sh -c 'hostname node1
 touch /run/done
 """
 SUBMIT = """
+import subprocess
+subprocess.run(shell=True, args='''
 agent="torchrun --nnodes=2 --nproc-per-node=1 --master-addr=192.0.2.1 --master-port=29400"
 { export -p; echo "$agent --local-addr=192.0.2.2 --node-rank=1 train.py"; } >/run/next
 mv /run/next /run/job
 $agent --local-addr=192.0.2.1 --node-rank=0 train.py
+''')
 """
 
 
@@ -157,11 +172,11 @@ def test_two_nodes_with_a_shared_folder(tmp_path, marked_env):
         pytest.skip(why)
     saves = "torch.manual_seed(0)\ntorch.save(1, f'{rank}.pt')\nprint(os.uname().nodename)"
     write(tmp_path, seed=saves)
-    (tmp_path / "submit.sh").write_text(SUBMIT)
+    (tmp_path / "submit.py").write_text(SUBMIT)
     (tmp_path / "1.pt").write_text("old")
     unshare = [shutil.which("unshare"), "--user", "--map-root-user", "--net", "--mount"]
     marked_env["PATH"] += ":/usr/sbin:/sbin"
-    arguments = "--out", "kept", "--command", "sh", "submit.sh"
+    arguments = "--out", "kept", "--command", "python", "submit.py"
     before = [*unshare, "sh", "-ec", TWO_NODES, "sh"]
     result, _ = run(tmp_path, marked_env, *arguments, before=before)
     assert (result.verdict, result.compiled_graphs) == ("pass", [1, 1]), repr(result)

@@ -306,8 +306,19 @@ def test_a_fault_in_what_is_cut_by_hand_is_still_found(tmp_path):
     assert (result.verdict, result.culprit.name) == ("mismatch", "first.weight"), repr(result)
 
 
-def test_replicas_that_only_gather_their_features_are_not_taken_for_shards(tmp_path):
-    parts = filled(HAND_CUT, "data.manual_seed(rank)")
+@pytest.mark.parametrize(
+    "parts",
+    [
+        filled(HAND_CUT, "data.manual_seed(rank)"),
+        filled(
+            HAND_CUT,
+            "data.manual_seed(rank); net.last.weight.data += rank; net.first = DDP(net.first)",
+        ),
+        BARE | {"loop": STEP + "(dist.send if rank else dist.recv)(torch.ones(2, 2), 1 - rank)"},
+    ],
+    ids=["gathered features", "with a head outside DDP", "a metric sent to rank 0"],
+)
+def test_replicas_that_exchange_something_are_not_taken_for_shards(parts, tmp_path):
     result = check(write(tmp_path, **parts))
     assert result.verdict == "inconclusive" and "cuts itself" in result.reason, repr(result)
 

@@ -25,7 +25,9 @@ SCRIPTS = {
         "layers": "self.register_buffer('scale', torch.ones(32, device='cuda:0'))",
         "forward": """
             x = x * self.scale.cuda() + torch.zeros(32, device="cuda").to(local)
-            with torch.autocast("cuda", dtype=torch.bfloat16):
+            with torch.autocast("cuda", dtype=torch.bfloat16), torch.cuda.device(x.device):
+                assert torch.is_autocast_enabled()
+                torch.cuda.Stream().wait_event(torch.cuda.Event())
                 x = self.last(x).float().repeat(1, 8) if torch.cuda.is_available() else None
         """,
         "wrap": MOVED

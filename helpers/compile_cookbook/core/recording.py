@@ -78,6 +78,7 @@ class RunSpec:
     run_to: int = 0  # Go on likewise to this step.
     fallback_random: Literal["where needed", "always", "never"] = "where needed"
     change: Change = Change()
+    grouped_only: bool = False  # A process that is in no process group is no rank.
     probe_step: int = 0  # Record what enters and leaves each module in this step.
 
 
@@ -157,6 +158,7 @@ class Conditions:
     collectives: int = 0  # Since the run began.
     exchanged_activations: bool = False  # Known only under RunSpec.watch_exchanges.
     sent_activations: bool = False  # From one rank to another, as in a pipeline.
+    routed_activations: bool = False  # By all-to-all, as to experts.
 
 
 @dataclass(frozen=True)

@@ -46,8 +46,8 @@ def needs_a_gpu(failure: Failure) -> str | None:
         return "the backward pass of FlexAttention"
     if re.search(r"CUDAGraph|torch/cuda/graphs\.py", story):
         return "a CUDA graph that the script captures itself"
-    if re.search(r"assert .*(is_cuda|device\.type == .cuda)", text):
-        return "code that asserts that a tensor is on a GPU"
+    if re.search(r"assert .*(is_cuda|\.device(\.type)? ==|== .nccl)", text):
+        return "code that asserts that it is on a GPU"
     if _NO_DRIVER.search(failure.summary):
         called = re.findall(r'File "torch/[^"]+", line \d+, in (\w+)', story)
         return f"torch's {called[0]}" if called else "a CUDA call"

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -27,7 +27,9 @@ _POLL = 0.2
 class Attachment:
     directory: LaunchDirectory
     deadline: float  # By the wall clock.
+    is_pooled: bool  # Its framework kills it once its function has returned, as Ray does.
     on_end: list[Callable[[], None]] = field(default_factory=list)
+    _status: object = None  # What it last gave sys.exit. A shell may hide that from the agent.
     _pid: int | None = None  # A forked data-loader worker is no rank, though its parent is.
 
     @property
@@ -42,16 +44,22 @@ class Attachment:
         faulthandler.dump_traceback_later(max(0.1, self.deadline - time.time()), file=stack)
         directory.file("ended", rank).unlink(missing_ok=True)  # By an earlier program.
         started = psutil.Process().create_time()
-        directory.put("process", (socket.gethostname(), os.getpid(), started, size), rank)
+        directory.put(
+            "process", (socket.gethostname(), os.getpid(), started, size, self.is_pooled), rank
+        )
         threading.Thread(target=self._serve, args=(stack,), daemon=True).start()
         atexit.register(self.end)
-        report = sys.excepthook
+        report, leave = sys.excepthook, sys.exit
+
+        def exit(status: Any = None) -> NoReturn:
+            self._status = status
+            leave(status)
 
         def excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
             self.fail(error)
             report(kind, error, traceback)
 
-        sys.excepthook = excepthook
+        sys.excepthook, sys.exit = excepthook, exit
 
     def _serve(self, stack: int) -> None:
         """The agent cannot signal a process on another node, so it leaves files."""
@@ -75,6 +83,8 @@ class Attachment:
             threading.Event().wait()
 
     def end(self) -> None:
+        if self._status:
+            self.fail(SystemExit(self._status))
         if self.is_rank:
             for listener in self.on_end:
                 listener()
@@ -87,7 +97,9 @@ class Attachment:
         def reported(*args: Any, **kwargs: Any) -> Any:
             try:
                 found = function(*args, **kwargs)
-            except SystemExit:
+            except SystemExit as ending:
+                self._status = ending.code
+                self.end()
                 raise
             except BaseException as error:
                 self.fail(error)

@@ -22,6 +22,7 @@ _GRACE = 8.0  # For a launcher to say what it knows of a dead rank.
 class _Rank:
     process: psutil.Process | None  # None on another node.
     size: int
+    is_pooled: bool
 
 
 class CommandWatch:
@@ -50,8 +51,8 @@ class CommandWatch:
         for path in directory.path.glob("rank*.process"):
             rank = int(path.stem.removeprefix("rank"))
             if self._announced.get(rank) != (announced := directory.get("process", rank)):
-                self._announced[rank], (host, pid, started, size) = announced, announced
-                self._ranks[rank] = _Rank(_local(host, pid, started), size)
+                self._announced[rank], (host, pid, started, *rest) = announced, announced
+                self._ranks[rank] = _Rank(_local(host, pid, started), *rest)
                 self._died.pop(rank, None)
         for rank, one in self._ranks.items():
             if one.process and not is_alive(one.process) and not self._is_done(rank):
@@ -65,6 +66,8 @@ class CommandWatch:
         status = self._command.poll()
         if status is None or status:
             return bool(status)
+        if self._ranks and all(map(self._is_done, range(self._size))):  # Only a helper is left.
+            return True
         return not any(map(is_alive, psutil.Process().children(recursive=True)))
 
     def _others(self, failed: set[int]) -> list[Failure]:
@@ -115,6 +118,7 @@ class CommandWatch:
     def _watch(self, pause: Callable[[], object]) -> Outcome:
         directory = self._directory
         while True:
+            self._look()
             ended = self._has_ended()
             self._look()
             ranks = range(self._size)
@@ -130,7 +134,10 @@ class CommandWatch:
                 self._look()
                 return Outcome(failures=self._explain())
             if ended:
-                self._died = self._died if self._command.poll() else {}
+                if not self._command.poll():  # A pipe or a later line may hide a rank's death.
+                    self._died = {
+                        r: t for r, t in self._died.items() if not self._ranks[r].is_pooled
+                    }
                 return Outcome(failures=self._explain())
             if time.time() > self._request.deadline:
                 return Outcome(timed_out=True, failures=self._timed_out())

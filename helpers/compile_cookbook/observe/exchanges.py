@@ -18,7 +18,7 @@ class ExchangeWatcher(TorchDispatchMode):
     """Gradients are reduced once the backward pass has begun, and logged metrics have no batch."""
 
     supports_higher_order_operators = True
-    exchanged = sent = False
+    exchanged = sent = routed = False
     before_backward = True  # The recorder sets this again after each step.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -26,7 +26,9 @@ class ExchangeWatcher(TorchDispatchMode):
         if self.before_backward and "c10d" in func.namespace:
             found = _carries_activations(func.name(), torch_private.tensors_in(args))
             self.exchanged |= found
-            self.sent |= found and bool(re.search("send|recv", func.name()))
+            batched = found and any(t.dim() > 1 for t in torch_private.tensors_in(args))
+            self.sent |= batched and bool(re.search("send|recv", func.name()))
+            self.routed |= batched and bool(re.search("to_?all", func.name()))
         return func(*args, **(kwargs or {}))
 
 

@@ -63,12 +63,12 @@ class OptimizerHooks:
         recorder: Recorder,
         *,
         before_backward: Callable[[], None] = lambda: None,
-        before_step: Callable[[], None] = lambda: None,
+        is_watched: Callable[[], bool] = lambda: True,
         after_step: Callable[["OptimizerHooks"], None] = lambda hooks: None,
     ) -> None:
         self._recorder, self._spec = recorder, recorder.spec
         self._on_backward, self._on_step = before_backward, after_step
-        self._on_begin = before_step
+        self._is_watched = is_watched  # Asked as a step begins.
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
         self._backward_passes, self._in_backward_call = 0, False
         self._losses: list[Tensor] = []
@@ -135,8 +135,9 @@ class OptimizerHooks:
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        self._on_begin()
         self._depth += 1
+        if not self._is_watched():
+            return None
         if self._depth > 1 and self._engines:
             self._partitions.add(id(optimizer))
         # A fused optimizer is called even for a step that the gradient scaler wants skipped.

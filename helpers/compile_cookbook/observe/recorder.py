@@ -132,7 +132,9 @@ class Recorder:
         trainable = {
             n: p for n, p in others.items() if p.parameter.requires_grad and has_values(p.weight)
         }
-        self._choose_form(list((trainable | updated).values()))
+        self._choose_form(
+            [p for n, p in parameters.items() if p.parameter.requires_grad or n in updated]
+        )
         self.open = OpenStep(parameters, updated, leader, self._weights(trainable | updated))
         for listener in self.on_begin:
             listener(self.open)
@@ -225,6 +227,7 @@ class Recorder:
             low_precision_update=any(graph.low_precision for graph in activity.in_optimizer),
             seed=torch.initial_seed(),
             collectives=torch_private.collectives_so_far(),
+            routed_activations=bool(self._exchanges and self._exchanges.routed),
             sent_activations=bool(self._exchanges and self._exchanges.sent),
             exchanged_activations=bool(self._exchanges and self._exchanges.exchanged),
         )

@@ -205,7 +205,7 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Note.ONE_UPDATE: "The compiled optimizer computes in 16 bits, and sketched weights cannot be "
     "set back, so nothing after step {step} was compared.",
     Note.REHEARSAL: "This was a rehearsal on CPUs over gloo. CUDA kernels and NCCL were not "
-    "tested.",
+    "tested, and nor was code that asks whether a tensor is on a GPU.",
     Note.OWN_RANKS: "The script starts its own ranks, so it was run as with --command, and the "
     "world size is its own.",
     Note.REPLICAS_NOT_CHECKED: lambda names: (

@@ -19,7 +19,7 @@ def for_its_author(failure: Failure, log: str, *, timed_out: bool) -> Failure:
         return failure
     story = _OWN_FRAMES.sub("", _BELOW_THE_SCRIPT.sub("", failure.story) + "\n").strip()
     if failure.exception == "SystemExit":
-        printed = log.rpartition("Traceback (most recent call last)")[0].partition("Traceback (")[0]
+        printed = log.partition("Traceback (")[0].strip().removesuffix(failure.summary)
         numeric = re.fullmatch(r"SystemExit: -?\d+", failure.summary) and printed.strip()
         last = f", after: {printed.strip().splitlines()[-1]}" if numeric else ""
         return replace(failure, summary=failure.summary + last, story=last_output(printed))

@@ -15,7 +15,7 @@ _REMOTE = {"srun", "salloc", "ssh", "pdsh"}
 
 
 def stays_on_this_machine(request: ScriptRequest) -> bool:
-    return request.form != "command" or not _REMOTE & set(map(os.path.basename, request.argv))
+    return request.form != "command" or request.path.name not in _REMOTE
 
 
 def _threads(world_size: int, cores: int) -> int:

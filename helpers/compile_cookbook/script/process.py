@@ -9,14 +9,18 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import random
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from ..core.seeding import numpy_random_state
 from .attach.children import around_process_group, starts_its_own_ranks
 from .attach.plan import PARENT, Plan
 from .files import patches
@@ -38,27 +42,59 @@ def _spawn_index() -> int | None:
     return int(found[1]) - 1 if found else None
 
 
+def _identity() -> str:
+    """What tells this process from its peers before it has a rank, and is alike in every run."""
+    names = sorted(name for name in os.environ if re.search(r"(RANK|PROCID)$", name))
+    marks = [*(os.environ[name] for name in names), *{_spawn_index()} - {None}]
+    numbers = re.findall(r"(?:^|[ =])(\d{1,3})(?= |$)", " ".join(sys.orig_argv))
+    return " ".join(map(str, marks or numbers * (not _is_rays_worker())))
+
+
+def _is_rays_worker() -> bool:
+    return _program().endswith(("default_worker.py", "setup_worker.py"))
+
+
+def _seed_when_told_apart() -> Callable[[int], None]:
+    """Seeds now. What it returns seeds again by rank, except what the script has seeded since."""
+    from .rank import seed
+
+    seed(identity := _identity())
+    first_seed, numpy_state = torch.initial_seed(), numpy_random_state()
+    python_state = random.getstate()
+
+    def by_rank(rank: int) -> None:
+        if rank and not identity and torch.initial_seed() == first_seed:
+            torch.manual_seed(first_seed + rank)
+        if rank and not identity and random.getstate() == python_state:
+            random.seed(rank)
+        if rank and not identity and numpy_random_state() == numpy_state:
+            np.random.seed(rank)
+
+    return by_rank
+
+
 def _watch_as_candidate(plan: Plan) -> None:
     from ..launch.attached import Attachment
     from ..launch.protocol import LaunchDirectory
-    from .rank import install_observer, seed
+    from .rank import install_observer
 
-    attachment = Attachment(LaunchDirectory(plan.launch), plan.deadline)
-    given = os.environ.get("RANK", os.environ.get("LOCAL_RANK", _spawn_index()))
+    attachment = Attachment(LaunchDirectory(plan.launch), plan.deadline, _is_rays_worker())
 
-    def join() -> None:
-        if attachment.is_rank or PARENT in os.environ:
-            return
-        rank = int(os.environ.get("RANK", _spawn_index() or 0))
-        size = int(os.environ.get("WORLD_SIZE", 1))
-        if dist.is_initialized():
-            rank, size = dist.get_rank(), dist.get_world_size()
-        if given is None and rank and torch.initial_seed() == own_seed and not _spawn_index():
-            seed(rank)  # As in Ray's workers, where nothing told them apart until now.
-        os.environ[PARENT] = "grouped"
-        attachment.become_rank(rank, size)
+    def join() -> bool:
+        """Become a rank, if this process is one."""
+        grouped = dist.is_initialized()
+        if not attachment.is_rank and grouped and os.environ.get(PARENT) == "alone":
+            starts_its_own_ranks(plan)
+        if not (attachment.is_rank or PARENT in os.environ) and (grouped or not only_grouped):
+            rank = dist.get_rank() if grouped else int(os.environ.get("RANK", _spawn_index() or 0))
+            size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
+            seed_by_rank(rank)
+            attachment.become_rank(rank, size)
+        if attachment.is_rank:
+            os.environ[PARENT] = "grouped" if grouped else "alone"
+        return attachment.is_rank
 
-    stopper = install_observer(plan, before_step=join)
+    only_grouped, stopper = plan.spec.grouped_only, install_observer(plan, is_watched=join)
     attachment.on_end.append(stopper.script_ended)
     around_process_group(lambda: None, join)
     process: Any = multiprocessing.process.BaseProcess
@@ -66,8 +102,7 @@ def _watch_as_candidate(plan: Plan) -> None:
     spawn: Any = importlib.import_module("torch.multiprocessing.spawn")
     wrap = spawn._wrap  # It catches the function's errors itself.
     spawn._wrap = functools.wraps(wrap)(lambda fn, *rest: wrap(attachment.reporting(fn), *rest))
-    seed(int(given or 0))
-    own_seed = torch.initial_seed()
+    seed_by_rank = _seed_when_told_apart()
 
 
 def attach(folder: Path) -> None:

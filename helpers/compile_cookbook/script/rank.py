@@ -29,7 +29,7 @@ from .files import patches
 from .stopping import Stopper
 
 
-def seed(rank: int) -> None:
+def seed(rank: int | str) -> None:
     """Alike in every run, and different on every rank, as processes that seed nothing are."""
     seed_all("script", rank)
     torch.manual_seed(torch.initial_seed())  # Also for a GPU that is initialised later.
@@ -67,7 +67,7 @@ def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
     return before_backward
 
 
-def install_observer(plan: Plan, before_step: Callable[[], None] = lambda: None) -> Stopper:
+def install_observer(plan: Plan, is_watched: Callable[[], bool] = lambda: True) -> Stopper:
     request, spec = plan.request, plan.spec
     if request.rehearse:
         rehearsal.install(request.settings.world_size)
@@ -85,7 +85,7 @@ def install_observer(plan: Plan, before_step: Callable[[], None] = lambda: None)
     OptimizerHooks(
         recorder,
         before_backward=_watch_float32_regions(recorder),
-        before_step=before_step,
+        is_watched=is_watched,
         after_step=stopper.after_step,
     ).install()
     return stopper

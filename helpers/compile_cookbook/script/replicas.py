@@ -27,9 +27,11 @@ def _cut_by_hand(control: Steps, watched: Steps, audits: list[Audit], unequal: s
     apart, constant = replicas.started_apart(control), replicas.started_constant(control)
     if unequal & apart and unequal - apart - constant:  # Those look like unreduced replicas.
         return False
-    reduced = any(name not in unequal for step in control[0] for name in step.weights)
     one_batch = len({audit.first_input for audit in audits}) == 1 and bool(audits[0].first_input)
-    return one_batch or any(one.sent_activations for one in seen) or (reduced and unequal <= apart)
+    stages = any(one.sent_activations for one in seen) and any(s.loss is None for s in control[-1])
+    experts = any(one.routed_activations for one in seen) and unequal <= apart | constant
+    reduced = any(name not in unequal for step in control[0] for name in step.weights)
+    return one_batch or stages or (experts and reduced)
 
 
 def find_exceptions(

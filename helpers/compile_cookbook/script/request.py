@@ -18,6 +18,8 @@ from ..core.settings import Settings, writable_directory
 
 WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 600.0
 Form = Literal["script", "module", "command"]
+_SHELL = re.compile(rb"#!.*\b(ba|da|z)?sh\b")
+_SUBMITS = re.compile(r"(sbatch|qsub|bsub|ray job submit)( |$)")
 
 
 def _script(given: str, args: Sequence[str]) -> Path:
@@ -29,9 +31,7 @@ def _script(given: str, args: Sequence[str]) -> Path:
         program = shutil.which(given) and not os.path.exists(given)
         hint = f" For a program, use --command {shlex.join([given, *args])}" if program else ""
         raise UsageError(f"{given} cannot be read: {error.strerror}.{hint}") from None
-    if given.endswith((".sh", ".bash", ".sbatch", ".slurm")) or re.match(
-        rb"#!.*\b(ba|z)?sh\b", source
-    ):
+    if given.endswith((".sh", ".bash", ".sbatch", ".slurm")) or _SHELL.match(source):
         line = shlex.join(["bash", given, *args])
         raise UsageError(f"{given} is a shell script. Check it with --command {line}")
     try:
@@ -63,7 +63,12 @@ def search_path() -> str:
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 
 
-def _program(given: str) -> Path:
+def _program(given: str, *args: str) -> Path:
+    if submits := _SUBMITS.match(" ".join([os.path.basename(given), *args])):
+        raise UsageError(
+            f"{submits[1]} would queue real jobs, which the check can neither watch nor stop. Run "
+            f"the check inside the job, around its srun or torchrun line."
+        )
     if found := shutil.which(given, path=search_path()):
         return Path(found).absolute()
     if os.path.isfile(given):
@@ -108,7 +113,7 @@ class ScriptRequest:
             )
         settings, argv = Settings().updated(parameters), [os.fspath(script), *map(str, args)]
         form: Form = "command" if command else "module" if module else "script"
-        path = (_program if command else _module)(argv[0]) if form != "script" else None
+        path = _program(*argv) if command else _module(argv[0]) if module else None
         folder = None if out is None else writable_directory("--out", os.fspath(out))
         return cls(path or _script(argv[0], argv[1:]), argv, settings, folder, form, bool(device))
 
@@ -127,6 +132,13 @@ class ScriptRequest:
         torchrun = ["torchrun", f"--nproc-per-node={self.settings.world_size}"]
         before = {"command": [], "module": [*torchrun, "-m"], "script": torchrun}
         return [*before[self.form], *self.argv]
+
+    @property
+    def runs_a_shell(self) -> bool:
+        with self.path.open("rb") as file:
+            return bool(
+                re.fullmatch("(ba|da|z)?sh", self.path.name) or _SHELL.match(file.read(100))
+            )
 
     def as_command(self) -> Self:
         python = ["python", "-m"] if self.form == "module" else ["python"]

@@ -53,6 +53,14 @@ class Runs:
         refused = any(os.strerror(errno.EOVERFLOW) in f.story for f in recording.failures)
         if Event.STARTS_RANKS in recording.events and self.request.form != "command":
             self.request = self.request.as_command()
+        elif Event.STARTS_RANKS in recording.events and not spec.grouped_only:
+            changes |= {"grouped_only": True}  # It took a step of its own before it started them.
+        elif layer.was_left() and self.request.runs_a_shell:
+            raise UsageError(
+                "The shell script starts processes on other nodes or through a daemon, where no "
+                "overlay mount reaches, and without one its own rm or > would change your files. "
+                "Give --command the line of it that launches the job."
+            )
         elif self._overlay and (refused or layer.was_left()):
             self._overlay = False
         else:

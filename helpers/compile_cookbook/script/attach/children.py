@@ -12,7 +12,7 @@ from ...core.recording import Event
 from .plan import PARENT, Plan
 
 
-def around_process_group(before: Callable[[], None], after: Callable[[], None]) -> None:
+def around_process_group(before: Callable[[], None], after: Callable[[], object]) -> None:
     original = dist.init_process_group
 
     @functools.wraps(original)

@@ -14,5 +14,6 @@ def install(gpus: int, *, compiles: bool = True) -> None:
     wrappers.install()
     tensors.install()
     if compiles:
-        torch_private.trace_as_python(replaced)
+        torch_private.trace_as_python([*replaced, "torch.cuda.device"])
+        runtime.replace_classes()
         torch_private.edit_traced_nodes(tensors.node_on_cpu)

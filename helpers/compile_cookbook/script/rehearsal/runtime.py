@@ -18,10 +18,10 @@ _KNOWS_THE_TRUTH = re.compile(
     r"|torchao|kernels|bitsandbytes)(\.|$)"
 )
 _NOTHING = """synchronize empty_cache ipc_collect init reset_peak_memory_stats
-reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats set_rng_state
+reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats
 set_rng_state_all manual_seed manual_seed_all set_stream set_per_process_memory_fraction
 set_sync_debug_mode"""
-_ZERO = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
+_SIZES = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
 max_memory_cached utilization"""
 
 
@@ -46,7 +46,7 @@ class _Event:
 
 
 class _Stream(_Event):
-    cuda_stream = 0
+    cuda_stream, device = 0, torch.device("cpu")
     wait_stream = wait_event = __exit__ = _Event.wait
 
     def __enter__(self) -> "_Stream":
@@ -77,6 +77,11 @@ def _constant(value: object) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
+    if new_state.shape == torch.get_rng_state().shape:  # And not a real GPU's, from a checkpoint.
+        torch.set_rng_state(new_state)
+
+
 def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
     """The GPU is like an A100, so that a script picks bf16 and no newer kernel."""
     name, memory, current = "CPU in place of a GPU", psutil.virtual_memory().total, [0]
@@ -84,12 +89,14 @@ def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
         name=name, major=8, minor=0, total_memory=memory, multi_processor_count=1, uuid="0"
     )
 
+    properties.L2_cache_size = 2**20
+
     def set_device(device: Any) -> None:
         current[0] = device if isinstance(device, int) else torch.device(device).index or 0
 
     constants: dict[str, object] = {
         **dict.fromkeys(_NOTHING.split()),
-        **dict.fromkeys(_ZERO.split(), 0),
+        **dict.fromkeys(_SIZES.split(), 1),
         **dict.fromkeys(("is_available", "is_bf16_supported"), True),
         **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
         "is_current_stream_capturing": False,
@@ -108,21 +115,18 @@ def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(("current_device", "current_device_index"), lambda: current[0]),
         **dict.fromkeys(("stream", "device_index"), lambda *_, **__: contextlib.nullcontext()),
         "memory_stats": lambda *args, **kwargs: defaultdict(int),
+        "initial_seed": lambda: torch.initial_seed(),
+        "set_rng_state": _set_rng_state,
         "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
     }
 
 
-def _class_for_the_script(real: Any, pretend: type) -> type:
-    """A subclass, since annotations and other classes are built on it."""
-    make = _for_the_script(real, pretend)
-
-    class Either(type(real)):  # type: ignore[misc]
-        __call__ = staticmethod(make)
-
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, real | pretend)
-
-    return Either(real.__name__, (real,), {})
+def replace_classes() -> None:
+    """Dynamo must have been imported, since it builds on the real ones."""
+    scope = _for_the_script(torch.cuda.device, lambda *_, **__: contextlib.nullcontext())
+    vars(torch.cuda).update(Event=_Event, Stream=_Stream, device=scope)
+    for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+        vars(torch.cuda)[f"{name}Tensor"] = getattr(torch, f"{name}Tensor")
 
 
 def install(gpus: int) -> list[str]:
@@ -134,6 +138,7 @@ def install(gpus: int) -> list[str]:
     for module, table in (
         (torch.cuda, answers),
         (torch.accelerator, answers),
+        (torch.cuda.random, answers),
         (torch.cuda.memory, answers | history),
         (torch.cuda.nvtx, quiet | {"range": _Scope, "range_end": _constant(None)}),
         (torch.cuda.profiler, dict.fromkeys(("start", "stop"), _constant(None))),
@@ -144,6 +149,4 @@ def install(gpus: int) -> list[str]:
             vars(module)[name] = _for_the_script(vars(module)[name], table[name])
             replaced.append(f"{module.__name__}.{name}")
     vars(torch.get_device_module)["__wrapped__"] = unwrapped  # Dynamo looks for that.
-    for name, pretend in {"Event": _Event, "Stream": _Stream, "device": _Scope}.items():
-        vars(torch.cuda)[name] = _class_for_the_script(vars(torch.cuda)[name], pretend)
     return replaced

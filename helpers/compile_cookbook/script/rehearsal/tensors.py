@@ -47,7 +47,7 @@ class _OnCPU(TorchFunctionMode):
 
 def node_on_cpu(kind: str, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """For a graph's node. The mode is not in force inside a checkpoint that Dynamo traces."""
-    if kind == "call_method" and target in ("cuda", "pin_memory"):
+    if kind == "call_method" and target in ("cuda", "pin_memory", "record_stream"):
         return "to", (args[0], "cpu"), {}
     if kind == "call_method" and target == "to":
         args = tuple(map(on_cpu, args))
@@ -66,6 +66,8 @@ class _Generator(metaclass=_AnyGenerator):
 
 def install() -> None:
     torch_private.enter_everywhere(_OnCPU)
+    for storage in (torch.UntypedStorage, torch.storage.TypedStorage):
+        setattr(storage, "cuda", lambda self, *_, **__: self)  # noqa: B010
     vars(torch)["Generator"] = _Generator
     torch.serialization.register_package(
         1, lambda storage: None, lambda storage, place: storage if is_gpu(place) else None

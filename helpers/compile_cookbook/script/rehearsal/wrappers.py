@@ -59,6 +59,24 @@ def _fsdp1(arguments: Arguments) -> None:
     arguments["device_id"] = torch.device("cpu")
 
 
+def _mirror_autocast() -> None:
+    """A script asks `torch.is_autocast_enabled()`, which answers for CUDA."""
+
+    def mirrored(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any) -> Any:
+            found = method(*args)
+            torch.set_autocast_enabled("cuda", torch.is_autocast_enabled("cpu"))
+            torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
+            return found
+
+        return call
+
+    torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
+    for name in ("__enter__", "__exit__"):
+        setattr(torch.autocast, name, mirrored(getattr(torch.autocast, name)))
+
+
 def _sum_then_divide(arguments: Arguments) -> None:
     """For a divide factor of the script's own, FSDP2 would use an operation that gloo lacks."""
     arguments["force_sum_reduction_for_comms"] |= arguments["factor"] is not None
@@ -88,6 +106,8 @@ def install() -> None:
     collectives = module("torch.distributed.fsdp._fully_shard._fsdp_collectives")
     _edit(collectives, "_get_gradient_divide_factors", _sum_then_divide)
     _edit(torch.autocast, "__init__", _autocast)
+    _mirror_autocast()
+    _edit(torch.random, "fork_rng", lambda arguments: arguments.update(devices=[]))
     _edit(torch.amp.GradScaler, "__init__", _device("device"))
     for name in ("custom_fwd", "custom_bwd"):
         _edit(torch.amp, name, _device("device_type"))
