@@ -249,7 +249,7 @@ def test_what_cannot_be_judged_is_not_accused(kind, tmp_path, monkeypatch):
 
 
 def test_breaks_and_recompiles_point_at_the_users_lines(tmp_path):
-    path = write(tmp_path, forward="print('here')", data="x = x[: 8 - step]")
+    path = write(tmp_path, forward="print('here')", data="x = x[: 8 - step % 4]")
     result = check(path)
     line = 1 + path.read_text().splitlines().index("        print('here')")
     assert result.verdict == "pass", repr(result)

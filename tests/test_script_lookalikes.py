@@ -287,7 +287,9 @@ def filled(parts, text):
 
 
 UNDESCRIBED = {
-    "shards_with_a_zero_bias": filled(HAND_CUT, "net.first.weight.data += 0.1 * rank"),
+    "shards_with_a_zero_bias": filled(
+        HAND_CUT, "for p in (net.first.weight, *net.last.parameters()): p.data += 0.1 * rank"
+    ),
     "shards_that_all_start_equal": filled(HAND_CUT, ""),
     "stages_with_the_same_names": filled(HAND_PIPELINE, "'layer'"),
 }
@@ -309,6 +311,7 @@ def test_a_fault_in_what_is_cut_by_hand_is_still_found(tmp_path):
 @pytest.mark.parametrize(
     "parts",
     [
+        filled(HAND_CUT, "net.first.weight.data += 0.1 * rank"),
         filled(HAND_CUT, "data.manual_seed(rank)"),
         filled(
             HAND_CUT,
@@ -316,7 +319,12 @@ def test_a_fault_in_what_is_cut_by_hand_is_still_found(tmp_path):
         ),
         BARE | {"loop": STEP + "(dist.send if rank else dist.recv)(torch.ones(2, 2), 1 - rank)"},
     ],
-    ids=["gathered features", "with a head outside DDP", "a metric sent to rank 0"],
+    ids=[
+        "a layer that starts equal beside a shard",
+        "gathered features",
+        "with a head outside DDP",
+        "a metric sent to rank 0",
+    ],
 )
 def test_replicas_that_exchange_something_are_not_taken_for_shards(parts, tmp_path):
     result = check(write(tmp_path, **parts))

@@ -107,12 +107,14 @@ def enter_everywhere(mode: Callable[[], TorchFunctionMode]) -> None:
 def trace_as_python(names: list[str]) -> None:
     """Have Dynamo step into these functions of torch, which have been replaced."""
     from torch._dynamo import trace_rules
+    from torch._dynamo.variables import UserDefinedClassVariable
 
     rules: Any
     for rules in trace_rules.torch_name_rule_map:
         for name in names:
             rules.pop(name, None)
     trace_rules.clear_lru_cache()
+    UserDefinedClassVariable._in_graph_classes()  # Cached from now on, with CUDA's real classes.
 
 
 def edit_traced_nodes(edit: Callable[[str, Any, Any, Any], tuple[Any, Any, Any]]) -> None:

@@ -65,7 +65,7 @@ class CompilationWatcher:
         for name in trained | activity.parameters:
             self._sizes[name] = math.prod(step.parameters[name].layout.shape)
         # A parameter that this rank's graphs leave out may still get a gradient from its peers.
-        if activity.parameters:
+        if activity.used_a_module:
             self._since_update = set(step.parameters)
         self._lapsed |= trained & self._graphs.compiled_parameters
         self._lapsed -= self._since_update

@@ -43,6 +43,7 @@ class Activity:
     took_trainable: bool = False  # Some graph did, whether or not a backward pass followed.
     called_backward: bool = False  # Outside any graph.
     drew_random: bool = False
+    used_a_module: bool = False  # Even one whose parameters FSDP has left gathered.
     in_optimizer: list[CompiledGraph] = field(default_factory=list)
     parameters: set[str] = field(default_factory=set)  # That went through a graph in training.
 
@@ -148,6 +149,7 @@ class GraphWatcher:
         used = {name for key, name in names.items() if key in inputs}
         self.compiled_parameters |= used
         activity.parameters = used
+        activity.used_a_module = bool(used) or any(isinstance(one, tuple) for one in inputs)
         self._trained_code |= {g.code for graphs in counted for g, held in graphs.items() if held}
         while self._limited:
             code, with_gradients, limit = self._limited.pop(0)

@@ -43,7 +43,7 @@ def _leave(module: nn.Module, args: Any, output: Any) -> Any:
 
 class Probes:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+        self._recorder, self._step = recorder, 0
         self._modules: list[nn.Module] = []
         self._seen: list[tuple[int, int, bool, bytes]] = []
         self._define_operator()
@@ -56,7 +56,9 @@ class Probes:
         @torch.library.custom_op("compile_cookbook::probe", mutates_args=())
         def probe(tensor: Tensor, key: Tensor, slot: int, backward: bool) -> Tensor:
             recomputed = not backward and torch_private.in_backward()
-            if self._recorder.number == self._recorder.spec.probe_step and not recomputed:
+            if (step := self._recorder.number) <= self._recorder.spec.probe_step and not recomputed:
+                if step != self._step:  # A second optimizer's step has no passes of its own.
+                    self._step, self._seen = step, []
                 self._seen.append((int(key), slot, backward, sketch(tensor).numpy().tobytes()))
             return tensor.clone()
 

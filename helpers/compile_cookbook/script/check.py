@@ -46,8 +46,8 @@ def check_script(
     cannot be run raises UsageError, and anything else is in the result's `verdict` and `warnings`.
     """
     how: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
-    limits = {"world_size": world_size, "steps": steps, "timeout": timeout}
-    return run_request(ScriptRequest.of(script, args, **how | limits))
+    how |= {"world_size": world_size, "steps": steps, "timeout": timeout}
+    return run_request(ScriptRequest.of(script, args, **how))
 
 
 def run_request(
