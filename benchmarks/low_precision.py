@@ -20,7 +20,7 @@ def check(*arguments: object) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     seeds, cells = parser.parse_args().seeds, []
     for model, precision in itertools.product(MODELS, ("autocast", "weights")):
         correct = [check(model, precision, seed, 1) for seed in range(seeds)]

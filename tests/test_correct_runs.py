@@ -139,7 +139,8 @@ def test_a_workload_that_is_nan_in_one_process_too_is_inconclusive():
 
 def test_a_control_that_runs_compiled_code_is_no_control():
     def stubborn(model, job):
-        torch.compiler.set_stance("default")
+        frames = torch._dynamo.eval_frame  # set_stance itself cannot do this.
+        frames._set_stance(frames.DynamoStance())
         return compile_then_wrap(model, job)
 
     result = check(prepare=stubborn, settings={"model": tiny(partial(Net, nn.Dropout))})

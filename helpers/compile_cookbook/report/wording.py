@@ -196,6 +196,7 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     "the same global batch. Without compile, each operation runs on its own, on a single device.",
     Note.ENDED_EARLY: "The script ended after {steps} optimizer steps.",
     Note.STEPS_LEFT_OUT: _PARTED + "Only the steps before it were compared.",
+    Note.SAME_LOSS: "Every rank has the same loss, as if they all read the same batches.",
     Note.WATCHED_LONGER: "To see whether compilation settles, the run as written went on to step "
     "{steps}. The numbers of the further steps were not compared.",
     Note.WATCH_CUT_SHORT: "Step {step} did not come within the timeout, with compile or without. "
