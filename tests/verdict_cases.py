@@ -1,6 +1,6 @@
 """Faulty scripts with what `check` must say of each, and correct ones that resemble them.
 
-test_verdicts.py asserts each, and benchmarks/verdicts.py counts them.
+test_script_verdicts.py asserts each, and benchmarks/verdicts.py counts them.
 """
 
 import re
