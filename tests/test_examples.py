@@ -12,7 +12,15 @@ from user_scripts import check
 
 NAMES = sorted(all_recipes())
 START_THEIR_OWN_RANKS = {"ray_train", "xla"}  # test_xla.py runs the second.
-FRAMEWORKS = ["lightning", "fabric", "accelerate", "hf_trainer", "deepspeed", "megatron"]
+FRAMEWORKS = [
+    "ray_train",
+    "lightning",
+    "fabric",
+    "accelerate",
+    "hf_trainer",
+    "deepspeed",
+    "megatron",
+]
 
 
 def test_each_page_has_a_script_that_stands_alone():
@@ -35,7 +43,10 @@ def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ddp", "fsdp_tp", "ray_train", *FRAMEWORKS])
+@pytest.mark.parametrize(
+    "name",
+    ["ddp", "fsdp_tp", *(pytest.param(n, marks=pytest.mark.launchers) for n in FRAMEWORKS)],
+)
 def test_its_launch_command_trains_to_the_end(name, tmp_path, marked_env):
     assert "step 9: loss" in launch(name, tmp_path, marked_env)
     assert_nothing_left(marked_env)
