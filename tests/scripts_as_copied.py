@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 from snippets import EXAMPLES
 
@@ -28,9 +29,11 @@ def isolated(command, directory, env):
     env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
     env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-Pc", _ISOLATED, *command]
-    return subprocess.run(
-        command, cwd=directory, env=env, capture_output=True, text=True, timeout=600
-    )
+    with tempfile.TemporaryDirectory() as short:  # The path of Ray's sockets may have 107 bytes.
+        env |= {"RAY_TMPDIR": short}
+        return subprocess.run(
+            command, cwd=directory, env=env, capture_output=True, text=True, timeout=600
+        )
 
 
 def launch(name, directory, env):
