@@ -18,7 +18,7 @@ DDP = [str(HERE.parent / "tests/cases/sized_ddp.py")]
 JOBS = {
     "DDP, 10M": [*DDP, "--width", "1000", "--depth", "10"],
     "DDP, 100M": [*DDP, "--width", "2000", "--depth", "25"],
-    "FSDP2, 1.0B": [str(HERE / "large_fsdp2_job.py"), "4096", "60"],
+    "FSDP2, 1.0B": [str(HERE / "large_fsdp2_job.py"), "4096", "60"],  # It needs 18 GB.
 }
 
 
@@ -62,14 +62,11 @@ def measure(command: list[str]) -> dict[str, float]:
 
 def main() -> None:
     torchrun = [str(BIN / "torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    sizes = {
-        name: {
-            "check": measure([str(BIN / "compile-cookbook"), "check", *job]),
-            "plain_peak_gb": measure([*torchrun, *job])["peak_gb"],
-        }
-        for name, job in JOBS.items()
-    }
-    publish("script_size", {"sizes": sizes})
+    sizes = {}
+    for name, job in JOBS.items():
+        checked = measure([str(BIN / "compile-cookbook"), "check", *job])
+        sizes[name] = {"check": checked, "plain_peak_gb": measure([*torchrun, *job])["peak_gb"]}
+        publish("script_size", {"sizes": sizes})  # The largest may not fit this machine.
 
 
 if __name__ == "__main__":
