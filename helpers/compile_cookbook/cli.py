@@ -121,11 +121,10 @@ def run(
         for recipe in chosen if only is not None else []:
             cells.only(cells.read(recipe.path)["cells"], str(only))
         directory: Path = writable_directory("--out", out)
-        from .workloads import resolve
+        from .workloads import for_settings
 
         for settings in all_settings:
-            settings.topology.require_fit(resolve(settings.model).heads)
-            Machine.detect().place(settings)
+            for_settings(settings, Machine.detect().place(settings).device)
             require_reachable(settings.ray_address)
     from .commands.run import run_recipe
 

@@ -300,6 +300,11 @@ class ResultData:
     arguments: list[str] | None = None
     fix: str | None = None
     troubleshooting: str | None = None
+    # These are a recipe's parameters.
+    pp_size: int = 1
+    cp_size: int = 1
+    sequence_length: int | None = None
+    experts: int | None = None
     # Neither of these is part of the JSON.
     returned: list[Any] = field(default_factory=list, compare=False)
     logs: dict[str, str] = field(default_factory=dict, compare=False)

@@ -37,10 +37,14 @@ class Settings:
     ray_address: str | None = None
     link_mbit: int = 1000  # For a timing on CPUs. 0 leaves the link as it is.
     rounds: int = 20  # Of a timing.
+    pp_size: int = 1  # Ranks that share a batch, each with its own stages of the model.
+    cp_size: int = 1  # Ranks that share a batch, each with a part of every sequence.
+    sequence_length: int | None = None  # None is the workload's own.
+    experts: int | None = None  # Each block's MLP becomes a mixture of so many.
 
     @property
     def topology(self) -> Topology:
-        return Topology(self.world_size, self.tp_size)
+        return Topology(self.world_size, self.tp_size, self.pp_size, self.cp_size)
 
     def updated(self, values: Mapping[str, object]) -> Self:
         """A copy with `values` parsed and checked. They may be text, as papermill passes them."""
@@ -62,6 +66,10 @@ def _whole(least: int) -> Callable[[str, object], int]:
         return int(text)
 
     return parse
+
+
+def _whole_or_none(least: int) -> Callable[[str, object], int | None]:
+    return lambda name, value: None if _is_none(value) else _whole(least)(name, value)
 
 
 def _seconds(name: str, value: object) -> float:
@@ -155,12 +163,16 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "model": lambda name, value: value,  # workloads.resolve checks it, by importing it.
     "precision": _choice("fp32", "bf16"),
     "steps": _whole(1),
-    "batch_size": lambda name, value: None if _is_none(value) else _whole(1)(name, value),
+    "batch_size": _whole_or_none(1),
     "seed": _whole(0),
     "timeout": _seconds,
     "results_dir": _directory,
     "ray_address": _ray_address,
     "link_mbit": _whole(0),
     "rounds": _whole(1),
+    "pp_size": _whole(1),
+    "cp_size": _whole(1),
+    "sequence_length": _whole_or_none(1),
+    "experts": _whole_or_none(2),
 }
 NAMES = tuple(item.name for item in fields(Settings))

@@ -14,38 +14,91 @@ Slices = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Topology:
-    """Each `tp_size` consecutive ranks share a batch, and divide the model among them."""
+    """A mesh of (pp, dp, cp, tp), as in torchtitan. Ranks with one `dp` index share a batch."""
 
     world_size: int
     tp_size: int = 1
+    pp_size: int = 1
+    cp_size: int = 1
 
     @property
-    def data_groups(self) -> list[range]:
+    def dp_size(self) -> int:
+        return self.world_size // (self.pp_size * self.cp_size * self.tp_size)
+
+    @property
+    def data_groups(self) -> list[list[int]]:
         """For each data-parallel rank, the ranks that work on its batch."""
-        return [range(r, r + self.tp_size) for r in range(0, self.world_size, self.tp_size)]
+        ranks = range(self.world_size)
+        return [[r for r in ranks if self.data_rank(r) == index] for index in range(self.dp_size)]
 
     def data_rank(self, rank: int) -> int:
-        return rank // self.tp_size
+        return rank // (self.cp_size * self.tp_size) % self.dp_size
 
-    def tp_rank(self, rank: int) -> int:
-        return rank % self.tp_size
+    def place(self, rank: int) -> tuple[int, int]:
+        """Its pipeline and tensor-parallel indices, which decide what part of the model it runs."""
+        return rank // (self.world_size // self.pp_size), rank % self.tp_size
 
-    def require_fit(self, heads: int | None) -> None:
-        """Refuse a tensor-parallel degree that does not divide the ranks or the attention heads."""
-        world, tp = self.world_size, self.tp_size
+    def require_fit(
+        self,
+        heads: int | None,
+        *,
+        blocks: int | None = None,
+        sequence_length: int | None = None,
+        experts: int | None = None,
+        stages_per_rank: int = 1,
+    ) -> None:
+        """Refuse degrees that do not divide the ranks or the model. None is an unknown size."""
+        world, tp, pp, cp = self.world_size, self.tp_size, self.pp_size, self.cp_size
         if heads and heads % tp:
             name = "world_size" if tp == world else "tp_size"
             raise UsageError(
                 f"The model's {heads} attention heads cannot be divided among {tp} tensor-parallel "
                 f"ranks. Values of {name} that fit: {_listed(_divisors(heads))}."
             )
-        if world % tp:
-            fit = [size for size in _divisors(world)[1:] if not heads or heads % size == 0]
-            other = f" With world_size={world}, tp_size can be {_listed(fit)}." if fit else ""
+        if heads and heads % (tp * cp):
             raise UsageError(
-                f"world_size={world} does not make a mesh with tp_size={tp}. World sizes that fit: "
-                f"{_listed([tp * rows for rows in (1, 2, 3, 4)])}, and so on.{other}"
+                f"The all-to-all gives each of cp_size={cp} ranks a share of {heads // tp} "
+                f"attention heads. Values of cp_size that fit: {_listed(_divisors(heads // tp))}."
             )
+        if blocks and pp * stages_per_rank > blocks:
+            fit = list(range(1, blocks // stages_per_rank + 1))
+            raise UsageError(
+                f"pp_size={pp} makes {pp * stages_per_rank} stages, and the model has {blocks} "
+                f"blocks. Values of pp_size that fit: {_listed(fit) or 'none'}."
+            )
+        if sequence_length and sequence_length % cp:
+            below = sequence_length // cp * cp
+            raise UsageError(
+                f"A sequence of {sequence_length} tokens cannot be divided among cp_size={cp} "
+                f"ranks. The nearest values of sequence_length that fit: "
+                f"{_listed([size for size in (below, below + cp) if size])}."
+            )
+        if experts and experts % world:
+            counts = [world * each for each in (1, 2, 3, 4) if world * each > 1]
+            raise UsageError(
+                f"experts={experts} cannot be divided among world_size={world} ranks. World sizes "
+                f"that fit: {_listed(_divisors(experts))}. With world_size={world}, experts can be "
+                f"{_listed(counts)}, and so on."
+            )
+        if world % (tp * pp * cp):
+            self._refuse_mesh(heads, blocks and blocks // stages_per_rank)
+
+    def _refuse_mesh(self, heads: int | None, most_pp: int | None) -> None:
+        world, sizes = self.world_size, {"pp": self.pp_size, "cp": self.cp_size, "tp": self.tp_size}
+        used = {f"{name}_size": size for name, size in sizes.items() if size > 1}
+        fit, other = _divisors(world)[1:], ""
+        if "pp_size" in used:
+            fit = [size for size in fit if size <= (most_pp or size)]
+        else:
+            fit = [size for size in fit if not heads or heads % size == 0]
+        if fit and len(used) == 1:
+            other = f" With world_size={world}, {next(iter(used))} can be {_listed(fit)}."
+        worlds = [math.prod(used.values()) * rows for rows in (1, 2, 3, 4)]
+        raise UsageError(
+            f"world_size={world} does not make a mesh with "
+            f"{' and '.join(f'{name}={size}' for name, size in used.items())}. World sizes that "
+            f"fit: {_listed(worlds)}, and so on.{other}"
+        )
 
 
 @dataclass(frozen=True)

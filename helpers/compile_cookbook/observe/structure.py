@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from ..core.plain import is_plain, tied_names
 from ..core.torch_private import (
     WRAPPED_UNDER,
     compiled_methods,
@@ -13,18 +14,11 @@ from ..core.torch_private import (
     is_persistent,
 )
 
-_PLAIN = "_compile_cookbook_plain_model"
-
 
 def wrapped_under(module: nn.Module) -> str | None:
     """The child that `module` merely wraps. A user's own child called `module` is not one."""
     names = (base.__name__ for base in type(module).__mro__)
     return next((WRAPPED_UNDER[name] for name in names if name in WRAPPED_UNDER), None)
-
-
-def mark_plain(model: nn.Module) -> None:
-    """Names count from this module, even once a LightningModule or the like holds it."""
-    vars(model)[_PLAIN] = True
 
 
 def _unwrapped(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -39,17 +33,26 @@ def _unwrapped(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
 def plain_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each module that is not a wrapper, with the prefix of its names in the plain model."""
     found = list(_unwrapped(module))
-    root = next((prefix for prefix, inside in found if _PLAIN in vars(inside)), "")
+    root = next((prefix for prefix, inside in found if is_plain(inside)), "")
     return [(prefix.removeprefix(root), inside) for prefix, inside in found]
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
-    """By plain name. A tied parameter appears once, as in `named_parameters`."""
+    """By plain name. A tied parameter appears once, as in `named_parameters`.
+
+    It has that name on every pipeline stage, even one that holds it only under another.
+    """
     found: dict[int, tuple[str, Tensor]] = {}
+    tied: dict[str, str] = {}
     for prefix, module in plain_modules(model):
+        tied |= tied_names(module)
         for name, parameter in module.named_parameters(recurse=False):
             found.setdefault(id(parameter), (prefix + name, parameter))
-    return dict(found.values())
+    named = dict(found.values())
+    for name, first in tied.items():
+        if name in named and first not in named:
+            named[first] = named.pop(name)
+    return named
 
 
 def buffers(model: nn.Module, *, saved_only: bool = False) -> dict[str, Tensor]:

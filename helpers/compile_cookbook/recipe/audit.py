@@ -49,21 +49,26 @@ def audit(plan: Plan, subject: Steps, control: Steps) -> Audit:
     device = torch.device("cpu") if plan.reference_on_host else device
     for steps, rows in ((subject, found.subject), (control, found.control)):
         if steps := steps[: len(found.idle)]:
-            for places in _alike(plan, steps, subject):
-                updates = _audit_updates(plan, device, steps, subject, found.idle, places[0])
-                rows += [row for row in updates if plan.topology(1).tp_rank(row.rank) in places]
+            for ranks in _alike(plan, steps, subject):
+                places = set(map(plan.topology(1).place, ranks))
+                updates = _audit_updates(plan, device, steps, subject, found.idle, ranks[0])
+                rows += [
+                    row for row in updates if plan.topology(row.step).place(row.rank) in places
+                ]
     return found
 
 
 def _alike(plan: Plan, steps: Steps, subject: Steps) -> list[list[int]]:
-    """The tensor-parallel ranks, grouped by the gradients and weights that they see.
+    """One rank of each stage and tensor-parallel index, grouped by the numbers that they see.
 
     Each computes the gradient of an unsharded weight for itself, and may round it its own way.
     """
     tables = [[step.gradients for step in ranks] for ranks in steps]
     tables += [[step.weights for step in ranks] for ranks in subject[:-1]]
     assembled, groups = list(map(assemble, tables)), defaultdict(list)
-    for rank in range(plan.settings.tp_size):
+    topology = plan.topology(1)
+    firsts = {topology.place(rank): rank for rank in reversed(topology.data_groups[0])}
+    for rank in sorted(firsts.values()):
         groups[tuple(tuple(seen_from(rank, copies).items()) for copies in assembled)].append(rank)
     return list(groups.values())
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from .. import workloads
 from ..core.errors import CheckFailed, UsageError
@@ -38,8 +39,7 @@ class Cookbook:
         self.settings = Settings().updated(parameters)
         self._framework = frameworks.of_recipe(recipe)
         self._checked: dict[str, Checked] = {}
-        self.settings.topology.require_fit(workloads.resolve(self.settings.model).heads)
-        Machine.detect().place(self.settings)
+        workloads.for_settings(self.settings, self.placed.device)
         require_reachable(self.settings.ray_address)
 
     @classmethod
@@ -89,6 +89,8 @@ class Cookbook:
         param_dtype: torch.dtype | None = None,
         restart_after: int | None = None,
         restart_world_size: int | None = None,
+        stages_per_rank: int = 1,
+        adapt: Callable[[nn.Module], nn.Module] | None = None,
         **overrides: object,
     ) -> Result:
         """Run `train(job)` on fresh ranks and judge it. In a notebook, also show the report.
@@ -98,6 +100,9 @@ class Cookbook:
         `clip_norm` and `param_dtype` tell the reference what the loop does. With `restart_after`,
         `train` is called again in new processes for the steps after that one. `overrides` replace
         parameters for this check alone.
+
+        `stages_per_rank` is a pipeline's. `adapt(model)` is what `train` makes of `job.model()`,
+        by adding LoRA for example. The reference calls it too, so it must seed what it draws.
 
         `start(launch)` runs in a new process, and starts the ranks with a framework's launcher.
         `train` may then be the path of a script that it gives to torchrun. On a CPU, a check with
@@ -118,7 +123,15 @@ class Cookbook:
             and self.placed.device == "cpu"
         ):
             settings = replace(settings, device="cpu")  # Even if this check's ranks have GPUs.
-        loop = Loop(accumulate, clip_norm, param_dtype, restart_after, restart_world_size)
+        loop = Loop(
+            accumulate,
+            clip_norm,
+            param_dtype,
+            restart_after,
+            restart_world_size,
+            stages_per_rank,
+            adapt,
+        )
         workload = workloads.resolve(settings.model)
         if self._framework.xla:
             backend = "openxla" if overrides.get("backend") == "openxla" else "xla"
@@ -164,8 +177,6 @@ class Cookbook:
         """The check as it was placed on this machine, and its result."""
         machine, settings = Machine.detect(), check.settings
         sizes = [stage.world_size for stage in check.loop.stages(settings)]
-        for size in sizes:
-            replace(settings, world_size=size).topology.require_fit(check.workload.heads)
         try:
             placed = machine.place(replace(settings, world_size=max(sizes)))
         except UsageError as error:
@@ -176,12 +187,12 @@ class Cookbook:
             reason = f"This check needs {max(sizes)} ranks: {error}"
             return check, check.result("unsupported", reason, machine.describe(settings))
         check = replace(check, settings=replace(placed, world_size=settings.world_size))
+        for size in sizes:
+            sized = replace(settings, world_size=size)
+            workload = workloads.for_settings(sized, placed.device, check.loop.stages_per_rank)
+        check = replace(check, workload=workload)
         if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
             return check, check.result("unsupported", obstacle, machine.describe(placed))
-        if workloads.module_of(settings.model):
-            check = replace(
-                check, workload=workloads.resolve(settings.model, check.settings.device)
-            )
         with progress(check.name) as on_status:
             return check, run_check(check, machine, on_status)
 

@@ -48,6 +48,7 @@ _BY_RECIPE = {
     "ray_train": _from_pip("'ray[train]'", "ray", "ray.train.torch"),
     "deepspeed": _from_pip("deepspeed ninja", "deepspeed ninja", "deepspeed"),
     "megatron": _from_pip("megatron-core", "megatron-core", "megatron.core"),
+    "lora": Framework(("peft",), "Run: pip install peft", ("peft",)),
     "xla": Framework(
         ("torch-xla",), "It needs an older torch, so in a clone run: scripts/xla run", xla=True
     ),

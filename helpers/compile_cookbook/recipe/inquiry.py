@@ -73,8 +73,9 @@ def run_check(check: Check, machine: Machine, on_status: Callable[[str], None]) 
 def _survey(runs: Runs, plan: Plan) -> Survey:
     """A built-in workload is tried once. The code of any other may change between checks."""
     settings = plan.settings
-    built_in = isinstance(settings.model, str) and ":" not in settings.model
-    key = settings.model, settings.device, settings.precision, settings.seed, plan.batch_size
+    built_in = isinstance(settings.model, str) and ":" not in settings.model and not plan.loop.adapt
+    sizes = plan.batch_size, settings.sequence_length, settings.experts
+    key = settings.model, settings.device, settings.precision, settings.seed, sizes
     if built_in and key in _surveys:
         return _surveys[key]
     outcome = runs.in_one_process("trying the workload", partial(survey, plan))

@@ -1,6 +1,6 @@
 """What a training function receives."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
+from ..core.torch_private import map_tensors
 from ..launch.rank import report_status
-from ..observe import structure
 from ..observe.recorder import Recorder
 from ..workloads.plan import Plan, Stage
 from .dataset import MicroBatches
@@ -31,6 +31,9 @@ class Job:
         self.rank = rank
         self.world_size = plan.xla_devices or stage.world_size
         self.tp_size = settings.tp_size
+        self.pp_size = settings.pp_size
+        self.cp_size = settings.cp_size
+        self.stages_per_rank = plan.loop.stages_per_rank
         self.resumed = stage.steps.start > 1
         self.device = device
         self.dist_backend = settings.dist_backend
@@ -58,11 +61,8 @@ class Job:
         """A new model with the same weights on every rank, on this rank's device or on `device`."""
         if str(device) == "meta":
             with torch.device("meta"):
-                model = self._plan.build_model()
-        else:
-            model = self._plan.build_model().to(device or self.device)
-        structure.mark_plain(model)
-        return model
+                return self._plan.build_model(adapted=False)
+        return self._plan.build_model(adapted=False).to(device or self.device)
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """The model's repeated blocks: what its outermost lists hold, or else its children."""
@@ -78,6 +78,13 @@ class Job:
             self._begin_step()
             yield from batches
 
+    def whole_batches(self) -> Iterator[tuple[Any, Any]]:
+        """Each step's micro-batches as one batch, for a pipeline schedule to cut up again."""
+        for micro_batches in zip(*[self.batches()] * self.accumulate, strict=True):
+            yield map_tensors(
+                lambda stacked: stacked.flatten(0, 1), default_collate([*micro_batches])
+            )
+
     def dataset(self) -> Dataset[tuple[Any, Any]]:
         """Every rank's micro-batches, on the CPU, for a framework to deal out without shuffling."""
         return MicroBatches(self._plan, self._stage, self._begin_step)
@@ -89,11 +96,11 @@ class Job:
         """bf16 autocast when `precision` is `bf16`, and nothing otherwise."""
         return self._plan.autocast(self.device.type)
 
-    def record(self, model: nn.Module, loss: Tensor | float | None) -> None:
+    def record(self, model: nn.Module | Sequence[nn.Module], loss: Tensor | float | None) -> None:
         """Call on every rank, after `optimizer.step()` and before the gradients are cleared.
 
-        `model` is the outermost wrapper. `loss` is this rank's mean over the step's micro-batches,
-        or None on a pipeline stage that has none.
+        `model` is the outermost wrapper, or a list of this rank's pipeline stages. `loss` is the
+        mean over the step's micro-batches, or None on a pipeline stage that has none.
         """
         if recorder := self._recorder:
             if not recorder.open:
@@ -102,12 +109,13 @@ class Job:
                 loss = (loss.full_tensor() if isinstance(loss, DTensor) else loss).item()
             recorder.end_step(None if loss is None else float(loss))
 
-    def record_gradients(self, model: nn.Module) -> None:
+    def record_gradients(self, model: nn.Module | Sequence[nn.Module]) -> None:
         """Call before a `step()` that also clears the gradients, and `record` after it."""
-        if not isinstance(model, nn.Module):
+        roots: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+        if not (roots and all(isinstance(root, nn.Module) for root in roots)):
             raise TypeError(f"job.record takes the model, not a {type(model).__name__}")
         if recorder := self._recorder:
-            recorder.models.roots = [model]
+            recorder.models.roots = roots
             recorder.begin_step()
             recorder.record_gradients()
 

@@ -27,7 +27,9 @@ from .job import Job
 
 Checked = tuple[Check, Result]
 
-_SHARED = ("world_size", "tp_size", "device", "dist_backend", "model", "precision", "batch_size")
+_MESH = ("world_size", "tp_size", "pp_size", "cp_size")
+_SHARED = ("device", "dist_backend", "model", "precision", "batch_size")
+_SIZES = ("sequence_length", "experts")
 _NUMBERS_AGREE = ("pass", "not_compiled")
 
 
@@ -44,7 +46,7 @@ def _entrants(
         if check.start or check.loop.restart_after or check.framework.xla:
             raise UsageError(f"{name} cannot be timed: it restarts, or has a launcher of its own.")
         # The bound is checked on one rank, since ranks that do not communicate cannot agree.
-        for setting in _SHARED[2:] if name == bound else _SHARED:
+        for setting in (*(() if name == bound else _MESH), *_SHARED, *_SIZES):
             if (own := getattr(result, setting)) != getattr(baseline, setting):
                 raise UsageError(f"{name} has {setting}={own}, and {baseline.name} has not.")
     if baseline.verdict not in _NUMBERS_AGREE:
@@ -76,7 +78,7 @@ def run_timing(
         bound=bound if bound in sound else None,
         variants=[Variant(n, r.verdict, max(r.compiled_graphs)) for n, (_, r) in sound.items()],
         left_out={n: f"{r.verdict}. {r.reason}" for n, (_, r) in chosen.items() if n not in sound},
-        **{setting: getattr(baseline, setting) for setting in _SHARED if setting != "tp_size"},
+        **{setting: getattr(baseline, setting) for setting in ("world_size", *_SHARED)},
     )
     with Launcher(use_gpus=settings.device == "cuda") as launcher:
         tasks = [_task(check, settings, launcher.scratch) for check, _ in sound.values()]

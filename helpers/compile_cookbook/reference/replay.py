@@ -69,7 +69,7 @@ class OneProcess:
         plan, accumulate = self._plan, self._plan.loop.accumulate
         groups = plan.topology(number).data_groups
         self.model.zero_grad()
-        found = []
+        found = {}
         for data_rank, group in enumerate(groups):
             self._reset_buffers(previous, group)
             total = 0.0
@@ -79,13 +79,15 @@ class OneProcess:
                     loss = plan.workload.loss(self.model(inputs), targets)
                 (loss / (accumulate * len(groups))).backward()
                 total += loss.item() / accumulate
-            found += [(total, in_memory(_copy(structure.buffers(self.model))))] * len(group)
+            found |= dict.fromkeys(group, (total, in_memory(_copy(structure.buffers(self.model)))))
         if plan.loop.clip_norm is not None:
             nn.utils.clip_grad_norm_(self.parameters.values(), plan.loop.clip_norm)
         gradients = in_memory(
             {n: None if p.grad is None else p.grad.to_dense() for n, p in self.parameters.items()}
         )
-        return [Step(loss, gradients, buffers=buffers) for loss, buffers in found]
+        return [
+            Step(loss, gradients, buffers=buffers) for _, (loss, buffers) in sorted(found.items())
+        ]
 
     def compute_nudged(self, number: int, previous: Sequence[Step] | None, sign: int) -> list[Step]:
         """`compute`, with every weight moved by a few roundings. The two signs move opposite ways,
@@ -117,12 +119,12 @@ class OneProcess:
         self.model.zero_grad()
         return Step(weights=in_memory(self.parameters), before=in_memory(before))
 
-    def _reset_buffers(self, previous: Sequence[Step] | None, group: range) -> None:
+    def _reset_buffers(self, previous: Sequence[Step] | None, group: list[int]) -> None:
         if previous is None:
             _assign(structure.buffers(self.model), self._first_buffers)
             return
-        from_first = previous[0].conditions.broadcasts_buffers or group.start >= len(previous)
-        ranks = previous[:1] if from_first else previous[group.start : group.stop]
+        from_first = previous[0].conditions.broadcasts_buffers or group[-1] >= len(previous)
+        ranks = previous[:1] if from_first else [previous[rank] for rank in group]
         _assign(structure.buffers(self.model), seen_from(0, assemble([s.buffers for s in ranks])))
 
     def _cast(self, tensor: Tensor) -> Tensor:

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable
 
 from ..core.errors import UsageError, unknown
+from ..core.settings import Settings
 from . import llama
+from .experts import with_experts
 from .real import MODELS
 from .transformer import small_transformer
 from .workload import Workload
@@ -20,6 +22,28 @@ def module_of(model: object) -> str | None:
     """Where the code of a built-in model is, if it comes from another package."""
     modules = {"llama": llama.MODULE} | {name: real.module for name, real in MODELS.items()}
     return modules.get(model) if isinstance(model, str) else None
+
+
+def for_settings(settings: Settings, device: str = "cpu", stages_per_rank: int = 1) -> Workload:
+    """The workload as the parameters size it, or a UsageError if their mesh cannot divide it."""
+    workload, length = resolve(settings.model, device), settings.sequence_length
+    if length and settings.model == "small":
+        workload = small_transformer(sequence_length=length)
+    elif length and settings.model == "llama":
+        workload = llama.llama(device, sequence_length=length)
+    elif length not in (None, workload.sequence_length):
+        raise UsageError(
+            f"sequence_length sizes only small and llama. The batches of {workload.name} have a "
+            f"length of their own, so leave it out."
+        )
+    settings.topology.require_fit(
+        workload.heads,
+        blocks=workload.blocks,
+        sequence_length=workload.sequence_length,
+        experts=settings.experts,
+        stages_per_rank=stages_per_rank,
+    )
+    return with_experts(workload, settings.experts) if settings.experts else workload
 
 
 def resolve(model: object, device: str = "cpu") -> Workload:

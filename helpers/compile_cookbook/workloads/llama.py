@@ -38,15 +38,18 @@ def _loss(outputs: Any, targets: Tensor) -> Tensor:
     return next_token_loss(outputs.logits, targets)
 
 
-def llama(device: str = "cpu") -> Workload:
+def llama(device: str = "cpu", *, sequence_length: int | None = None) -> Workload:
     """0.8M parameters on a CPU, and 1.04B on GPUs."""
     full = device == "cuda"
+    sizes, length = _ON_GPUS if full else _ON_A_CPU, sequence_length or (256 if full else 32)
     return Workload(
-        partial(_model, _ON_GPUS if full else _ON_A_CPU),
-        partial(counting_batch, length=256 if full else 32),
+        partial(_model, sizes),
+        partial(counting_batch, length=length),
         _loss,
         partial(torch.optim.AdamW, lr=1e-4 if full else 3e-3, foreach=True),
         batch_size=2 if full else 8,
         name="llama",
         heads=_KEY_VALUE_HEADS,
+        blocks=sizes["num_hidden_layers"],
+        sequence_length=length,
     )

@@ -3,8 +3,9 @@
 import math
 import os
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from ..core.errors import UsageError
+from ..core.plain import mark_plain
 from ..core.seeding import seeded
 from ..core.settings import Settings
 from ..core.topology import Topology
@@ -37,16 +39,20 @@ class Loop:
     param_dtype: torch.dtype | None = None
     restart_after: int | None = None
     restart_world_size: int | None = None
+    stages_per_rank: int = 1  # Of a pipeline.
+    adapt: Callable[[nn.Module], nn.Module] | None = None  # Such as adding LoRA's layers.
 
     def stages(self, settings: Settings) -> list[Stage]:
         """Also the place where a bad value is refused."""
-        for name in ("accumulate", "restart_world_size"):
+        for name in ("accumulate", "restart_world_size", "stages_per_rank"):
             if (value := getattr(self, name)) is not None and not (
                 type(value) is int and value > 0
             ):
                 raise UsageError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
             raise UsageError(f"clip_norm must be above 0, or None, not {self.clip_norm!r}.")
+        if not (self.adapt is None or callable(self.adapt)):
+            raise UsageError(f"adapt must be a function of the model, not {self.adapt!r}.")
         if self.param_dtype not in (None, torch.bfloat16):
             raise UsageError(f"param_dtype must be torch.bfloat16 or None, not {self.param_dtype}.")
         steps = range(1, settings.steps + 1)
@@ -85,11 +91,11 @@ class Plan:
 
     def topology(self, step: int) -> Topology:
         size = next(stage.world_size for stage in self.stages if step in stage.steps)
-        return Topology(size, self.settings.tp_size)
+        return replace(self.settings.topology, world_size=size)
 
     def data_size(self, step: int) -> int:
         """How many different batches a step has."""
-        return len(self.topology(step).data_groups)
+        return self.topology(step).dp_size
 
     @property
     def batch_size(self) -> int:
@@ -108,10 +114,13 @@ class Plan:
         torch.cuda.init()
         return device
 
-    def build_model(self) -> nn.Module:
+    def build_model(self, *, adapted: bool = True) -> nn.Module:
         """The same initial weights in every process."""
         with seeded(self.settings.seed, "model"):
-            return self.workload.model()
+            model = self.workload.model()
+            if isinstance(model, nn.Module):  # The survey refuses anything else.
+                mark_plain(model)
+            return self.loop.adapt(model) if adapted and self.loop.adapt else model
 
     def micro_batches(self, step: int, data_rank: int, device: torch.device) -> list[Any]:
         """What a data-parallel rank trains on in `step`, which counts from 1."""

@@ -28,8 +28,11 @@ class Attention(nn.Module):
             projection(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
         )
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(self.attend(query, key, value).transpose(1, 2).flatten(2))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Context parallelism replaces this."""
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
 class MLP(nn.Module):
@@ -57,18 +60,24 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, depth: int, heads: int, dropout: float, tied: bool) -> None:
+    def __init__(
+        self, width: int, depth: int, heads: int, dropout: float, tied: bool, length: int = 0
+    ) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, width)
-        self.positions = nn.Embedding(MAX_LENGTH, width)
+        self.positions = nn.Embedding(max(MAX_LENGTH, length), width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, VOCABULARY, bias=False)
         if tied:
             self.tokens.weight = self.head.weight
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
+    def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        x = self.tokens(tokens)
+        if self.positions is not None:  # A later pipeline stage has none.
+            if position_ids is None:
+                position_ids = torch.arange(tokens.size(1), device=tokens.device)
+            x = x + self.positions(position_ids)
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
@@ -86,8 +95,21 @@ def next_token_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def small_transformer(
-    *, width: int = 128, depth: int = 4, heads: int = 4, dropout: float = 0.0, tied: bool = False
+    *,
+    width: int = 128,
+    depth: int = 4,
+    heads: int = 4,
+    dropout: float = 0.0,
+    tied: bool = False,
+    sequence_length: int = 32,
 ) -> Workload:
     """By default 0.87M parameters: 3.3 MiB, well past DDP's first bucket of 1 MiB."""
-    model = partial(Transformer, width, depth, heads, dropout, tied)
-    return Workload(model, counting_batch, next_token_loss, name="small", heads=heads)
+    return Workload(
+        partial(Transformer, width, depth, heads, dropout, tied, sequence_length),
+        partial(counting_batch, length=sequence_length),
+        next_token_loss,
+        name="small",
+        heads=heads,
+        blocks=depth,
+        sequence_length=sequence_length,
+    )

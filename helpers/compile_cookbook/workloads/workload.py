@@ -29,6 +29,8 @@ class Workload:
     batch_size: int = 8
     name: str = "custom"
     heads: int | None = None  # Attention heads, which tensor parallelism must divide.
+    blocks: int | None = None  # A pipeline needs one for each stage.
+    sequence_length: int | None = None  # Which context parallelism must divide.
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

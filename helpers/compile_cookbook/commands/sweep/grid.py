@@ -131,12 +131,11 @@ class _Grid:
 
 
 def _require_fit(cells: list[Cell]) -> None:
-    from ...workloads import resolve
+    from ...workloads import for_settings
 
-    heads = {model: resolve(model).heads for model in {cell.settings.model for cell in cells}}
     for cell in cells:
         try:
-            cell.settings.topology.require_fit(heads[cell.settings.model])
+            for_settings(cell.settings, "cpu" if cell.settings.device == "cpu" else "cuda")
         except UsageError as error:
             raise UsageError(f"{cell.label}: {error} `exclude` can leave a cell out.") from None
 

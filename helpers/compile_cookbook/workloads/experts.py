@@ -1,0 +1,46 @@
+"""A mixture of experts in one process, which is what expert parallelism must agree with."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..core.errors import UsageError
+from .workload import Workload
+
+
+class MixtureOfExperts(nn.Module):
+    """Each token goes to two experts. Their weights are stacked along the first dimension."""
+
+    top_k = 2
+
+    def __init__(self, width: int, experts: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, experts)
+        self.up = nn.Parameter(torch.randn(experts, width, 2 * width) * (3 * width) ** -0.5)
+        self.down = nn.Parameter(torch.randn(experts, 2 * width, width) * (6 * width) ** -0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Every expert sees every token, so that this shares no routing code with a recipe.
+        scores = self.router(x).float().softmax(-1)
+        gates = torch.zeros_like(scores).scatter(-1, *reversed(scores.topk(self.top_k)))
+        outputs = [F.gelu(x @ up) @ down for up, down in zip(self.up, self.down, strict=True)]
+        return (torch.stack(outputs, -1) * gates.unsqueeze(-2)).sum(-1)
+
+
+def _model(build: Callable[[], nn.Module], experts: int) -> nn.Module:
+    model = build()
+    blocks = [module for module in model.modules() if "mlp" in dict(module.named_children())]
+    if not blocks:
+        raise UsageError(f"experts={experts} replaces each block's `mlp`, and this model has none.")
+    for block in blocks:
+        layers = (one for one in block.get_submodule("mlp").modules() if isinstance(one, nn.Linear))
+        block.mlp = MixtureOfExperts(next(layers).in_features, experts)
+    return model
+
+
+def with_experts(workload: Workload, experts: int) -> Workload:
+    return replace(workload, model=partial(_model, workload.model, experts))
