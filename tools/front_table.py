@@ -9,13 +9,13 @@ from markup import badge, link, table
 from provenance import gpu_statement, on_several_gpus, ran_on
 from published import Sweep, load, on_gpus, releases
 from snippets import snippet
-from stacks import STACKS, Stack
+from stacks import GROUPS, Stack
 
 Digest = dict[str, Any]
 _FAILURES = {
     "error": "Raises an error.",
     "timeout": "Hangs.",
-    "mismatch": "Trains with wrong gradients, and raises nothing.",
+    "mismatch": "Trains with wrong numbers, and raises nothing.",
     "not_compiled": "Trains correctly, but nothing is compiled and nothing says so.",
 }
 
@@ -54,7 +54,8 @@ def _badges(stack: Stack, name: str, cpu: Sweep, gpu: Sweep) -> str:
 
 def _row(stack: Stack, cpu: Sweep, gpu: Sweep, directory: Path) -> str:
     recipe = cpu.find(recipe=stack.recipe, name=stack.check)
-    heading = f"**{link(stack.title, stack.recipe)}** {_badges(stack, stack.check, cpu, gpu)}"
+    heading = f"**{link(stack.title, stack.recipe)}**{{ #row-{stack.recipe} }} "
+    heading += _badges(stack, stack.check, cpu, gpu)
     for release in _broken_on(stack, directory):
         heading += f" [{badge('breaks', after=f' on torch {release}')}](versions.md#what-changed)"
     others = []
@@ -77,21 +78,33 @@ def _sources(directory: Path) -> str:
     )
 
 
-def orders(directory: Path) -> str:
+def _group(stacks: list[Stack], directory: Path) -> str:
     cpu, gpu = load("recipes", "xla", directory=directory), on_gpus(directory)
     rows = "".join(
-        f'<tr markdown="block">\n{_row(stack, cpu, gpu, directory)}</tr>\n' for stack in STACKS
+        f'<tr markdown="block">\n{_row(stack, cpu, gpu, directory)}</tr>\n' for stack in stacks
     )
     return (
         '<table class="orders" markdown="block">\n'
         "<thead><tr><th>The order to use</th><th>What the other orders cost</th></tr></thead>\n"
-        f'<tbody markdown="block">\n{rows}</tbody>\n</table>\n\n{_sources(directory)}'
+        f'<tbody markdown="block">\n{rows}</tbody>\n</table>'
     )
+
+
+def orders(directory: Path) -> str:
+    """An index of the rows, and then a table for each group."""
+    index = (
+        f"- **{title}:** {', '.join(f'[{s.title}](#row-{s.recipe})' for s in stacks)}"
+        for title, stacks in GROUPS.items()
+    )
+    tables = (f"## {title}\n\n{_group(stacks, directory)}" for title, stacks in GROUPS.items())
+    return "\n\n".join(["\n".join(index), *tables, _sources(directory)])
 
 
 def in_brief(directory: Path) -> str:
     cpu, rows = load("recipes", "xla", directory=directory), []
-    for stack in STACKS:
+    for title, stack in ((title, one) for title, stacks in GROUPS.items() for one in stacks):
+        if stack is GROUPS[title][0]:
+            rows.append([f"**{title}**", "", "", ""])
         found = cpu.find(recipe=stack.recipe, name=stack.check)
         verdict = [found["verdict"].replace("_", " ") if found else "not run"]
         verdict += [f"**breaks on torch {release}**" for release in _broken_on(stack, directory)]

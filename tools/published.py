@@ -68,6 +68,11 @@ def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
         raise UsageError(f"{folder} holds no result, so there is nothing to publish.")
     problems = {cell.label: cell.problem for cell in cells if cell.problem}
     timings = [timing for cell in cells for timing in cell.timings(folder)]
+    if name.startswith("torch-"):  # A release keeps the pages that this sweep did not run.
+        earlier, ran = load(name, directory=directory), {cell.recipe for cell in cells}
+        results = [result for result in earlier.results if result["recipe"] not in ran] + results
+        problems |= {k: v for k, v in earlier.problems.items() if k.split()[0] not in ran}
+        timings = []
     return _write(directory / f"{name}.json", results, problems, timings)
 
 

@@ -11,7 +11,7 @@ class Stack:
     others: list[str]  # The checks of the other orders. labels.py has their words.
 
 
-STACKS = [
+_ROWS = [
     Stack(
         "DDP",
         "ddp",
@@ -53,6 +53,31 @@ STACKS = [
         "tp_checkpoint_compile_shard",
         ["compile_then_checkpoint", "compile_last", "checkpoint_before_tp"],
     ),
+    Stack(
+        "In-graph sharding",
+        "in_graph",
+        "one_graph",
+        ["per_block", "compile_then_shard", "full_tensor"],
+    ),
+    Stack(
+        "Pipeline",
+        "pipeline",
+        "blocks_1f1b",
+        ["stage_1f1b", "compile_then_split", "wrap_then_split", "zero_bubble_blocks"],
+    ),
+    Stack("Context parallel", "context_parallel", "all_to_all", ["compile_last", "c10d_eager"]),
+    Stack(
+        "Expert parallel",
+        "expert_parallel",
+        "fullgraph_blocks",
+        ["default_compile", "whole_model", "experts_not_divided"],
+    ),
+    Stack(
+        "LoRA",
+        "lora",
+        "ddp",
+        ["whole_model", "wrap_then_lora", "blocks_replaced", "optimizer_first"],
+    ),
     Stack("torchrun", "torchrun", "one_node", ["compiled_twice"]),
     Stack("Lightning", "lightning", "in_configure_model", ["whole_module", "inner_module"]),
     Stack(
@@ -79,3 +104,15 @@ STACKS = [
     Stack("Megatron", "megatron", "per_block", ["default_layers", "whole_model"]),
     Stack("XLA", "xla", "torch_xla_compile", ["openxla", "openxla_per_block"]),
 ]
+
+# The headings of the table, each with its pages.
+_GROUPS = {
+    "Data parallel": "ddp fsdp2 fsdp1 in_graph",
+    "Model parallel": "tensor_parallel ddp_tp fsdp_tp pipeline context_parallel expert_parallel",
+    "Fine-tuning": "lora",
+    "Launchers and frameworks": "torchrun lightning fabric accelerate hf_trainer ray_train "
+    "deepspeed megatron xla",
+}
+_BY_PAGE = {stack.recipe: stack for stack in _ROWS}
+GROUPS = {title: [_BY_PAGE[page] for page in pages.split()] for title, pages in _GROUPS.items()}
+STACKS = [stack for group in GROUPS.values() for stack in group]

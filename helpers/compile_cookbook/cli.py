@@ -1,7 +1,7 @@
 """The `compile-cookbook` command. It uses Click, since Typer cannot repeat a two-value option."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -155,32 +155,56 @@ def sweep(file: Path, out: str | None) -> None:
         raise SystemExit(run_sweep(found, directory, _console()))
 
 
-@main.command(context_settings={"allow_interspersed_args": False, "show_default": True})
-@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for torchrun -m.")
-@click.option("--command", is_flag=True, help="The rest of the line starts its own ranks.")
-@click.option("--device", metavar="cpu", help="Run a script that was written for CUDA on CPUs.")
-@click.option(
-    "--world-size",
-    metavar="N",
-    default=str(request.WORLD_SIZE),
-    help="Ranks to start, and GPUs that --device cpu pretends to have.",
-)
-@click.option(
-    "--steps", metavar="N", default=str(request.STEPS), help="Steps of each optimizer to watch."
-)
-@click.option(
-    "--timeout",
-    metavar="S",
-    default=f"{request.TIMEOUT:g}",
-    help="Seconds for each run, start-up and compilation included.",
-)
-@click.option("--strict", is_flag=True, help="Exit with status 1 on any warning.")
-@click.option("--out", metavar="DIR", help="Keep the JSON, an HTML report and every rank's log.")
-@click.option("--json", "json_file", metavar="FILE", help="Write the result there as JSON.")
-@click.option("--junit", metavar="FILE", help="Write the result there as JUnit XML.")
-@click.argument("script")
-@click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
-def check(json_file: str | None, junit: str | None, strict: bool, **parameters: Any) -> None:
+_SCRIPT_OPTIONS = [
+    click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for torchrun -m."),
+    click.option("--command", is_flag=True, help="The rest of the line starts its own ranks."),
+    click.option("--device", metavar="cpu", help="Run a script that was written for CUDA on CPUs."),
+    click.option(
+        "--world-size",
+        metavar="N",
+        default=str(request.WORLD_SIZE),
+        help="Ranks to start, and GPUs that --device cpu pretends to have.",
+    ),
+    click.option(
+        "--steps", metavar="N", default=str(request.STEPS), help="Steps of each optimizer to watch."
+    ),
+    click.option(
+        "--timeout",
+        metavar="S",
+        default=f"{request.TIMEOUT:g}",
+        help="Seconds for each run, start-up and compilation included.",
+    ),
+    click.option("--strict", is_flag=True, help="Exit with status 1 on any warning."),
+    click.option(
+        "--out", metavar="DIR", help="Keep the JSON, an HTML report and every rank's log."
+    ),
+    click.option("--json", "json_file", metavar="FILE", help="Write the result there as JSON."),
+    click.option("--junit", metavar="FILE", help="Write the result there as JUnit XML."),
+    click.argument("script"),
+    click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED),
+]
+
+
+def _takes_a_script(function: Any) -> click.Command:
+    for option in reversed(_SCRIPT_OPTIONS):
+        function = option(function)
+    settings = {"allow_interspersed_args": False, "show_default": True}
+    return main.command(context_settings=settings)(function)
+
+
+def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[str, Any]) -> None:
+    json_file, junit, strict = (parameters.pop(name) for name in ("json_file", "junit", "strict"))
+    with _usage_errors():
+        asked = request.ScriptRequest.of(**parameters)
+        json = check_command.target("--json", json_file, asked.path)
+        junit_xml = check_command.target("--junit", junit, asked.path)
+        found = run(asked)
+    status = check_command.report(found, _console(), strict=strict, json=json, junit_xml=junit_xml)
+    raise SystemExit(status)
+
+
+@_takes_a_script
+def check(**parameters: Any) -> None:
     """Check an unmodified training script, module or command.
 
     SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
@@ -192,12 +216,32 @@ def check(json_file: str | None, junit: str | None, strict: bool, **parameters: 
 
     Exit status: 0 passed, 1 failed, 2 wrong usage, 3 could not be judged.
     """
-    with _usage_errors():
-        asked = request.ScriptRequest.of(**parameters)
-        json = check_command.target("--json", json_file, asked.path)
-        junit_xml = check_command.target("--junit", junit, asked.path)
+
+    def run(asked: request.ScriptRequest) -> object:
         from .script.check import run_request
 
-        result = run_request(asked)
-    status = check_command.report(result, _console(), strict=strict, json=json, junit_xml=junit_xml)
-    raise SystemExit(status)
+        return run_request(asked)
+
+    _run_script(run, parameters)
+
+
+@_takes_a_script
+@click.option("--backend", default="inductor", help="The torch.compile backend to try.")
+def advise(**parameters: Any) -> None:
+    """Say where compile should go in a script, and what it gains.
+
+    SCRIPT need not call compile yet. Each order that suits its stack is tried with no edit, checked
+    as by `check`, and timed against eager. Existing files are protected, and no new one is kept.
+
+    Options go before SCRIPT. Everything after it is the script's own.
+
+    Exit status: 0 an order passed, whether or not it gains anything, 1 none did, 2 wrong usage,
+    3 none could be judged.
+    """
+
+    def run(asked: request.ScriptRequest) -> object:
+        from .script.advise.inquiry import advise
+
+        return advise(asked)
+
+    _run_script(run, parameters)

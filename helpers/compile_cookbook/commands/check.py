@@ -1,4 +1,4 @@
-"""`compile-cookbook check`: showing a result, and writing the files that were asked for."""
+"""`check` and `advise`: showing a result, and writing the files that were asked for."""
 
 from pathlib import Path
 from xml.etree import ElementTree
@@ -9,8 +9,9 @@ from ..core.errors import UsageError
 from ..core.files import write_atomic
 from ..core.settings import writable_directory
 from ..report import junit
+from ..report.advice import Advice
 from ..report.result import Result
-from .status import Status, status_of
+from .status import Status, gravest, status_of
 
 
 def target(option: str, given: str | None, script: Path) -> Path | None:
@@ -34,21 +35,39 @@ def _write(path: Path, text: str) -> None:
         write_atomic(path.resolve(), text.encode())
 
 
-def _junit(result: Result, status: Status) -> str:
+def _junit(result: Result | Advice, status: Status) -> str:
     """What could not be judged is an error, since a skipped test would leave the job green."""
     root = ElementTree.Element("testsuites")
-    suite = junit.add_suite(root, "compile-cookbook check", result.seconds)
+    command = "advise" if isinstance(result, Advice) else "check"
+    suite = junit.add_suite(root, f"compile-cookbook {command}", result.seconds)
     mark = {Status.PASSED: None, Status.FAILED: "failure"}.get(status, "error")
     junit.add_case(suite, result.name, result.seconds, mark, repr(result))
     return junit.document(root)
 
 
+def _status(found: Result | Advice, strict: bool) -> tuple[Status, bool]:
+    """And whether there is a warning. One order that passes is enough for advice."""
+    if isinstance(found, Result):
+        status, warned = status_of(found, cuda_required=False), bool(found.warnings)
+    elif found.best:
+        status, warned = Status.PASSED, bool(found.best.warnings)
+    else:
+        statuses = (status_of(result, cuda_required=False) for result in found.results)
+        status, warned = gravest(statuses), False
+    return Status.FAILED if strict and warned else status, warned
+
+
 def report(
-    result: Result, console: Console, *, strict: bool, json: Path | None, junit_xml: Path | None
+    result: Result | Advice,
+    console: Console,
+    *,
+    strict: bool,
+    json: Path | None,
+    junit_xml: Path | None,
 ) -> Status:
-    status = Status.FAILED if strict and result.warnings else status_of(result, cuda_required=False)
+    status, warned = _status(result, strict)
     heading, _, body = repr(result).partition("\n")
-    colour = "red" if result.verdict != "pass" else "yellow" if result.warnings else "green"
+    colour = "red" if status else "yellow" if warned else "green"
     console.print(heading, style=f"bold {colour}")
     console.print(body)
     if json:

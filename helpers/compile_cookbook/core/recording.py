@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from .orders import Order, Survey, Times
 from .results import Failure, RankFacts, Remark
 from .sightings import Audit, Compilation, Probe
 from .topology import Layout
@@ -80,6 +81,11 @@ class RunSpec:
     change: Change = Change()
     grouped_only: bool = False  # A process that is in no process group is no rank.
     probe_step: int = 0  # Record what enters and leaves each module in this step.
+    # These serve `advise`.
+    survey: bool = False
+    order: Order | None = None
+    cache: str = ""  # A compile cache of its own, by name, in place of the user's.
+    timed_rounds: int | None = None  # If set, steps are timed and nothing is recorded.
 
 
 class Values(Protocol):
@@ -201,3 +207,5 @@ class Recording:
     audits: list[Audit] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     probes: list[list[Probe]] = field(default_factory=list)
+    surveys: list[Survey] = field(default_factory=list)
+    times: list[Times] = field(default_factory=list)

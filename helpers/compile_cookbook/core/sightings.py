@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .orders import Stack
 from .results import GaveUp
 
 
@@ -62,6 +63,8 @@ class Compilation:
     limits: tuple[GaveUp, ...] = ()  # Every recompile limit that was hit.
     late_hooks: tuple[LateHook, ...] = ()
     out_of_time: bool = False  # The watch ended for that reason.
+    stack: Stack = Stack.NONE
+    blocks: str = ""  # An expression for the model's first repeated blocks.
 
 
 @dataclass(frozen=True)

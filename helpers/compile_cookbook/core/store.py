@@ -17,7 +17,9 @@ from .recording import Event, Recording, Sketched, Step
 from .results import Failure, RankFacts
 from .sketch import sketch
 
-Part = Literal["step", "facts", "checkpoint", "audit", "compilation", "probes", "vote"]
+Part = Literal[
+    "step", "facts", "checkpoint", "audit", "compilation", "probes", "vote", "survey", "times"
+]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ..core.results import Cause, Comparison, Failure, Obstacle, Part
 from ..judge.decide import Decision, Evidence
 from ..judge.replicas import started_apart
 from ..launch.failures import lost_a_peer
+from .recipes import recipe_for
 
 
 @dataclass(frozen=True)
@@ -243,7 +244,10 @@ def _not_compiled(subject: Recording, rank: int) -> Fault:
         return SIDE_EFFECT
     if any(step.conditions.backends for step in subject.steps[-1]):
         return COMPILED_ELSEWHERE
-    return NO_FRAME if breaks else NEVER_COMPILED
+    fault, seen = NO_FRAME if breaks else NEVER_COMPILED, subject.compilations[rank]
+    if not (recipe := recipe_for(seen.stack, seen.blocks)):
+        return fault
+    return replace(fault, fix=f"{recipe} If it does call compile: {fault.fix}")
 
 
 def _mismatch(

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..core.recording import Event
 from ..core.results import GaveUp
 from ..core.sightings import Compilation, LateHook
 from ..launch.worker import own_rank
-from . import dynamo
+from . import dynamo, stack, structure
 from .graphs import Activity
 from .recorder import OpenStep, Recorder
 
@@ -71,7 +72,10 @@ class CompilationWatcher:
         self._lapsed -= self._since_update
         self._since_update -= step.updated.keys()
         self._follow_lapse(number)
-        self.state = Compilation(
+        if number == 1:
+            self._describe_stack()
+        self.state = replace(
+            self.state,
             sizes=self._sizes,
             compiled=frozenset(self._graphs.compiled_parameters),
             vocabulary=self._vocabulary(step),
@@ -79,6 +83,12 @@ class CompilationWatcher:
             late_hooks=tuple(self._late_hooks.values()),
         )
         self._recorder.store.put("compilation", own_rank(), number, self.state)
+
+    def _describe_stack(self) -> None:
+        roots = self._recorder.models.roots
+        models = (structure.plain_modules(root)[0][1] for root in roots)
+        blocks = (path for model in models for path, _, _ in stack.repeated_blocks(model, "model"))
+        self.state = Compilation(stack=stack.find_stack(roots), blocks=next(blocks, ""))
 
     def _size(self, names: Iterable[str]) -> int:
         return sum(self._sizes.get(name, 0) for name in names)

@@ -114,6 +114,13 @@ def force_eager() -> None:
     vars(decorators)["_set_stance"] = lambda stance: eval_frame._stance
 
 
+def set_eager(eager: bool) -> None:
+    """Turn compiled code off or on again. Unlike `set_stance`, it works in a compiled step."""
+    from torch._dynamo import eval_frame
+
+    eval_frame._stance = eval_frame.DynamoStance("force_eager" if eager else "default")
+
+
 def cache_hits() -> int:
     from torch._dynamo.utils import counters
 

@@ -43,7 +43,7 @@ def result(result: ResultData) -> str:
     return f"{result}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -54,6 +54,6 @@ def timing(timing: TimingData) -> str:
         lines.append(
             f"{tables.link_title(timing, link)}. {tables.communication(timing, link)}".strip()
         )
-        lines += _aligned(tables.speeds(timing, link))
-    lines += ["Compile time and memory.", *_aligned(tables.costs(timing)), *tables.remarks(timing)]
+        lines += aligned(tables.speeds(timing, link))
+    lines += ["Compile time and memory.", *aligned(tables.costs(timing)), *tables.remarks(timing)]
     return f"{timing.name}: timed\n" + textwrap.indent("\n".join(lines), "  ")

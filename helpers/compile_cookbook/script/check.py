@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -53,8 +54,19 @@ def check_script(
 def run_request(
     request: ScriptRequest, *, new_interpreters: bool = True, narrow: bool = True
 ) -> Result:
-    started, machine, settings = time.monotonic(), Machine.detect(), request.settings
-    machine.require_carry(1 if request.form == "command" else settings.world_size)
+    machine = Machine.detect()
+    with open_runs(request, machine, new_interpreters) as runs:
+        result = judge_runs(runs, machine, narrow=narrow, keep_files=True)
+    if request.out:
+        save_with_page(result, request.out)
+    return result
+
+
+@contextmanager
+def open_runs(
+    request: ScriptRequest, machine: Machine, new_interpreters: bool, *, survey: bool = False
+) -> Iterator[Runs]:
+    machine.require_carry(1 if request.form == "command" else request.settings.world_size)
     use_gpus = new_interpreters and not request.rehearse  # The script picks its own device.
     with (
         Launcher(
@@ -62,12 +74,16 @@ def run_request(
         ) as launcher,
         progress(request.name) as on_status,
     ):
-        runs = Runs(request, launcher, machine.cores, on_status)
-        found = second_opinions(runs, investigate(runs))
-        evidence = found.evidence
-        diagnosis = diagnose(runs, found, further_runs=narrow, has_gpus=bool(machine.gpus))
-        warnings = find_warnings(diagnosis.decision, evidence, _with_plain_names(runs, evidence))
-        files = runs.keep_files()
+        yield Runs(request, launcher, machine.cores, on_status, survey)
+
+
+def judge_runs(runs: Runs, machine: Machine, *, narrow: bool, keep_files: bool) -> Result:
+    started, request, settings = time.monotonic(), runs.asked, runs.asked.settings
+    found = second_opinions(runs, investigate(runs))
+    evidence = found.evidence
+    diagnosis = diagnose(runs, found, further_runs=narrow, has_gpus=bool(machine.gpus))
+    warnings = find_warnings(diagnosis.decision, evidence, _with_plain_names(runs, evidence))
+    files = runs.keep_files() if keep_files else None
     described = _described(request, evidence, machine)
     result = with_verdict(described, diagnosis.decision, evidence, settings.timeout)
     how = [Note.REHEARSAL] * request.rehearse + [Note.OWN_RANKS] * (runs.request != request)
@@ -83,8 +99,6 @@ def run_request(
         logs=runs.logs,
     )
     result.failures = result.failures or runs.last_output
-    if request.out:
-        save_with_page(result, request.out)
     return result
 
 

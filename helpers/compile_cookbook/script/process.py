@@ -94,8 +94,8 @@ def _watch_as_candidate(plan: Plan) -> None:
             os.environ[PARENT] = "grouped" if grouped else "alone"
         return attachment.is_rank
 
-    only_grouped, stopper = plan.spec.grouped_only, install_observer(plan, is_watched=join)
-    attachment.on_end.append(stopper.script_ended)
+    only_grouped, script_ended = plan.spec.grouped_only, install_observer(plan, is_watched=join)
+    attachment.on_end.append(script_ended)
     around_process_group(lambda: None, join)
     process: Any = multiprocessing.process.BaseProcess
     process.run = attachment.reporting(process.run)

@@ -1,5 +1,6 @@
 """A rank of a script's run: what is changed in it from outside, and the script itself."""
 
+import os
 import random
 from collections.abc import Callable
 
@@ -23,6 +24,9 @@ from ..observe.probes import Probes
 from ..observe.recorder import Recorder
 from ..reference import rounding
 from . import changes, rehearsal
+from .advise.apply import apply_order
+from .advise.survey import Surveyor
+from .advise.timer import Timer
 from .attach.children import watch_children
 from .attach.plan import Plan
 from .files import patches
@@ -67,10 +71,21 @@ def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
     return before_backward
 
 
-def install_observer(plan: Plan, is_watched: Callable[[], bool] = lambda: True) -> Stopper:
+def install_observer(
+    plan: Plan, is_watched: Callable[[], bool] = lambda: True
+) -> Callable[[], None]:
+    """Returns what to call if the script reaches its end."""
     request, spec = plan.request, plan.spec
     if request.rehearse:
         rehearsal.install(request.settings.world_size)
+    if spec.cache:
+        cache = plan.store.scratch / spec.cache
+        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": f"{cache}/triton"}
+    if spec.order:
+        apply_order(spec.order)
+    if spec.timed_rounds is not None:
+        Timer(plan, is_watched)
+        return lambda: None
     _perturb(spec)
     mark_empty_tensors()
     recorder = Recorder(spec, plan.store.scratch, script_steps=request.settings.steps)
@@ -78,6 +93,8 @@ def install_observer(plan: Plan, is_watched: Callable[[], bool] = lambda: True) 
     changes.draw_as_eager(recorder)
     if spec.audit:
         Auditor(recorder)
+    if spec.survey:
+        Surveyor(recorder)
     if spec.probe_step:
         Probes(recorder)
     stopper = Stopper(plan, recorder, CompilationWatcher(recorder))
@@ -88,19 +105,19 @@ def install_observer(plan: Plan, is_watched: Callable[[], bool] = lambda: True) 
         is_watched=is_watched,
         after_step=stopper.after_step,
     ).install()
-    return stopper
+    return stopper.script_ended
 
 
 def run_on_rank(plan: Plan) -> None:
     """In a process that the check itself has started, as torchrun would."""
     patches.install(plan.layer.view(), alone=not plan.layer.overlay.layers())
     patches.install_for_torch()
-    stopper, request = install_observer(plan), plan.request
+    script_ended, request = install_observer(plan), plan.request
     watch_children(plan)
     seed(own_rank())
     if request.form == "module":
         run_module_as_main(request.argv)
     else:
         run_as_main(request.path, request.argv)
-    stopper.script_ended()
+    script_ended()
     finish(leave=True)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.errors import NoRoom, UsageError
+from ..core.orders import Order, Survey, Times
 from ..core.recording import Event, Recording, RunSpec
 from ..core.results import LAUNCHER_RANK, Failure, Files
 from ..core.sightings import Audit, Compilation
@@ -33,8 +34,9 @@ class Runs:
         launcher: Launcher,
         cores: int,
         on_status: Callable[[str], None],
+        survey: bool = False,
     ) -> None:
-        self.request = request  # A script that starts its own ranks becomes a command.
+        self.asked = self.request = request  # A script that starts its own ranks becomes a command.
         self.logs: dict[str, str] = {}
         self.count = 0
         self.last_output: list[Failure] = []  # Of the first run's ranks that took no step.
@@ -45,16 +47,27 @@ class Runs:
         self._overlay = stays_on_this_machine(request)
         self._files = Files("python", [], [])
         self._kept: tuple[Layer, bool] | None = None  # And whether real gradients made its files.
+        self._survey, self._controls = survey, dict[RunSpec, tuple[RunSpec, Recording]]()
+        self._order: dict[str, Any] = {}  # What `try_order` changes in every compiled run.
+        self._order_name = ""
 
     def control(self, **changes: Any) -> Recording:
-        spec = self._named("without compile", replace(RunSpec("", audit=True), **changes))
+        asked = replace(RunSpec("", audit=True, survey=self._survey), **changes)
+        if asked not in self._controls:
+            recording = self._new_control(asked)
+            self._controls[asked] = self._control, recording
+        self._control, recording = self._controls[asked]
+        return recording
+
+    def _new_control(self, asked: RunSpec) -> Recording:
+        spec = self._named("without compile", asked)
         (recording, layer), self._control = self._record("without compile", spec), spec
         # Without root, an overlay cannot copy up a file that has another owner or group.
         refused = any(os.strerror(errno.EOVERFLOW) in f.story for f in recording.failures)
         if Event.STARTS_RANKS in recording.events and self.request.form != "command":
             self.request = self.request.as_command()
         elif Event.STARTS_RANKS in recording.events and not spec.grouped_only:
-            changes |= {"grouped_only": True}  # It took a step of its own before it started them.
+            asked = replace(asked, grouped_only=True)  # It took a step before it started them.
         elif layer.was_left() and self.request.runs_a_shell:
             raise UsageError(
                 "The shell script starts processes on other nodes or through a daemon, where no "
@@ -67,21 +80,34 @@ class Runs:
             self._world_size, self._files = len(recording.ranks), Files(layer.protection(), [], [])
             return recording
         self.last_output = []
-        return self.control(**changes)
+        return self._new_control(asked)
+
+    def try_order(self, name: str, order: Order | None) -> None:
+        """From now on, compile in this way, with a cache that starts empty. None is as written."""
+        self._order, self._order_name = {"order": order, "cache": f"cache{self.count}"}, f"{name}, "
+        self.logs = {}
+
+    def timed(self, rounds: int, *, compiled: bool) -> Recording:
+        spec = RunSpec("", compiled, grouped_only=self._control.grouped_only, timed_rounds=rounds)
+        return self._record("timing", self._named("timing", replace(spec, **self._order)))[0]
 
     def as_written(self) -> Recording:
         return self.following("as written", compiled=True, until_settled=True)
 
     def following(self, label: str, **changes: Any) -> Recording:
         spec = replace(self._control, name=label, follow=self._control.name, follow_gradients=True)
-        spec = replace(replace(spec, audit=False), **changes)
+        spec = replace(replace(spec, audit=False, survey=False), **changes)
+        spec = replace(spec, **self._order) if spec.compiled else spec
         if spec not in self._made:
             self._made[spec], _ = self._record(label, self._named(label, spec))
         return self._made[spec]
 
-    def keep_files(self) -> Files:
+    def keep_files(self, *, new_files: bool = True) -> Files:
         """Leave the new files of the run as written, and say how the others were protected."""
-        return self._kept[0].keep(new_files=self._kept[1]) if self._kept else self._files
+        if not self._kept:
+            return self._files
+        files = self._kept[0].keep(new_files=new_files and self._kept[1])
+        return files if new_files else replace(files, dropped=[])
 
     def _named(self, label: str, spec: RunSpec) -> RunSpec:
         self.count += 1
@@ -100,7 +126,7 @@ class Runs:
                 launcher,
                 cores=self._cores,
                 overlay=self._overlay,
-                on_status=lambda status: self._on_status(f"{label}: {status}"),
+                on_status=lambda status: self._on_status(f"{self._order_name}{label}: {status}"),
             )
         finally:
             layer.set_aside()
@@ -124,7 +150,8 @@ class Runs:
         ]
         steps = range(1, 1 + sum(1 for _ in store.directory.glob("*.facts*")))
         recording = store.read([(steps, len(ranks))], failures, outcome.timed_out)
-        idle = [rank for rank in ranks if not (failures or recording.ranks[rank].losses)]
+        stepped = failures or any(store.directory.glob("*.times0"))
+        idle = [rank for rank in ranks if not (stepped or recording.ranks[rank].losses)]
         self.last_output = self.last_output or [
             Failure(rank, "ended before its first step", last_output(logs[rank]), "finished")
             for rank in (rank if logs.get(rank) or not logs[-1] else LAUNCHER_RANK for rank in idle)
@@ -140,6 +167,8 @@ class Runs:
             audits=latest("audit", Audit()),
             compilations=latest("compilation", Compilation()),
             probes=latest("probes", []),
+            surveys=latest("survey", Survey()),
+            times=[store.get("times", rank, [0]) or Times() for rank in ranks],
         )
 
 

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import time
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch.profiler import profile, record_function
 
 from ..core.timings import Span
+from ..observe import meters
 from . import trace
 
 Order = Literal["time", "trace", "all_reduce", "peak"]
@@ -42,9 +42,7 @@ class Turns:
     def _clock(self, *, together: bool = False) -> float:
         if together and dist.is_initialized():
             dist.all_reduce(torch.zeros(1, device=self.device))
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
+        return meters.clock(cuda=self.device.type == "cuda")
 
     def _time(self, steps: int) -> Generator[Any, None, float]:
         started = self._clock(together=True)
@@ -73,15 +71,7 @@ class Turns:
         return self._clock() - started
 
     def _peak(self) -> int:
-        """Bytes, since the last call."""
-        if self.device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated()
-            torch.cuda.reset_peak_memory_stats()
-            return peak
-        status = Path("/proc/self/status").read_text()
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+        return meters.peak_bytes(cuda=self.device.type == "cuda")
 
     def batches(self) -> Iterator[tuple[Any, Any]]:
         while True:

@@ -1,0 +1,118 @@
+"""Advice as users get it: a table of orders, the lines to add, and what they gain."""
+
+import textwrap
+from pathlib import Path
+from typing import Self
+
+from ..core import serialize
+from ..core.advice import AdviceData, Row
+from ..core.files import safe_stem, write_new
+from ..core.timings import spread
+from . import cause, html, text
+from .result import Result, save_with_page
+from .wording import count
+
+_REHEARSAL = (
+    "Nothing was timed: this was a rehearsal on CPUs, which says nothing of a GPU's speed or "
+    "memory, and tests no CUDA kernel. Run advise on the GPUs to learn whether compiling pays."
+)
+
+
+class Advice(AdviceData):
+    results: list[Result]  # Each order's check. They are not part of the JSON.
+
+    def with_results(self, results: list[Result]) -> Self:
+        self.results = results
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.name}: " + (f"compile {self.advised}" if self.best else "no order passes")
+
+    def __repr__(self) -> str:
+        lines = [self.setup(), "", *text.aligned(self.table()), "", *self.remarks(), *self.change()]
+        patch = f"\n\n{self.best.patch}\n" if self.best and self.best.patch else "\n"
+        before, after = (textwrap.indent("\n".join(part), "  ") for part in (lines, self.ending()))
+        return f"{self}\n{before}{patch}{after}"
+
+    def setup(self) -> str:
+        blocks = f"repeated blocks: {self.blocks}" if self.blocks else "no repeated block"
+        return (
+            f"Stack: {self.stack}; {blocks}. Run: {self.world_size} × {self.device}, "
+            f"{self.backend}, {self.hardware}, torch {self.versions['torch']}."
+        )
+
+    def table(self) -> list[list[str]]:
+        memory = "Peak allocated" if self.device == "cuda" else "Peak resident"
+        header = [
+            "Order",
+            "Verdict",
+            "First step",
+            "Step time over eager",
+            memory,
+            "Checkpoint keys",
+        ]
+        return [header, *map(_cells, [self.eager, *self.orders])]
+
+    def remarks(self) -> list[str]:
+        lines = [f"{row.name}: {row.reason}" for row in self.orders if row.verdict != "pass"]
+        lines += [
+            f"{row.name} is not timed: {row.not_timed}." for row in self.orders if row.not_timed
+        ]
+        return lines + [f"Warning: {found}" for found in (self.best.warnings if self.best else [])]
+
+    def change(self) -> list[str]:
+        if not (best := self.best):
+            return []
+        if not best.patch:
+            return ["Keep the script as it is."]
+        remove = [f"Remove the compile at {', '.join(self.own_compiles)}."] * bool(
+            self.own_compiles
+        )
+        return [*remove, f"Make this change to {' and '.join(best.places)}:"]
+
+    def ending(self) -> list[str]:
+        files = [f"Files: {cause.files(self.files)} No new file was kept."] if self.files else []
+        return [*([self.payoff(self.best)] if self.best else []), *files]
+
+    def payoff(self, row: Row) -> str:
+        if self.rehearsal:
+            return _REHEARSAL
+        if row.gain == "not timed":
+            return "Whether compiling pays for itself is not known, since this order was not timed."
+        where = "on these GPUs" if self.device == "cuda" else "on these CPUs"
+        rounds = f"median and quartiles of {count(len(row.ratios), 'round')}"
+        measured = f"A step takes {spread(row.ratios)} of eager's time ({rounds})."
+        if steps := row.pays_after(self.eager):
+            return f"Compiling pays for itself after {steps:,} steps, {where}. {measured}"
+        if row.gain == "slower":
+            return f"Compiling never pays for itself, {where}. {measured}"
+        if row.gain == "faster":
+            return f"Compiling makes a step faster, {where}. {measured}"
+        return f"The difference from eager is within the noise, {where}. {measured}"
+
+    def to_json(self) -> str:
+        return serialize.dumps(self)
+
+    def save(self, directory: Path) -> None:
+        """The JSON, a page, the patch, and each order's own check."""
+        for result in self.results:
+            save_with_page(result, directory / "checks")
+        path = write_new(
+            directory / f"{safe_stem(f'advise.{self.name}')}.json", self.to_json().encode()
+        )
+        write_new(path.with_suffix(".html"), html.render("advice.html", result=self).encode())
+        if self.best and self.best.patch:
+            write_new(path.with_suffix(".patch"), self.best.patch.encode())
+
+
+def _cells(row: Row) -> list[str]:
+    warnings = f", {count(len(row.warnings), 'warning')}" * bool(row.warnings)
+    untimed = "not timed" if row.verdict == "pass" else ""
+    return [
+        row.name,
+        f"{row.verdict or ''}{warnings}",
+        "" if row.first_step is None else f"{row.first_step:.2f} s",
+        untimed if row.gain == "not timed" else spread(row.ratios),
+        f"{row.peak_bytes / 2**20:,.0f} MiB" if row.peak_bytes else "",
+        {None: "", False: "plain", True: "_orig_mod."}[row.prefixed_keys],
+    ]
