@@ -9,6 +9,7 @@ nav:
   - getting-started.md
   - gpu.md
   - Check your script: notebooks/integrations/your_script.ipynb
+  - Where to compile it: advise.md
   - troubleshooting.md
   - DDP:
       - Which order: notebooks/ddp/ddp.ipynb
@@ -21,10 +22,19 @@ nav:
       - FSDP2: notebooks/fsdp/fsdp2.ipynb
       - FSDP1: notebooks/fsdp/fsdp1.ipynb
       - Checkpoints: notebooks/fsdp/checkpoints.ipynb
+      - Sharding inside the graph: notebooks/parallel/in_graph.ipynb
   - Tensor parallel:
       - On its own: notebooks/tp/tensor_parallel.ipynb
       - With DDP: notebooks/tp/ddp_tp.ipynb
       - With FSDP2: notebooks/tp/fsdp_tp.ipynb
+  - Large models:
+      - Pipeline parallel: notebooks/parallel/pipeline.ipynb
+      - Context parallel: notebooks/parallel/context_parallel.ipynb
+      - Expert parallel: notebooks/parallel/expert_parallel.ipynb
+      - LoRA: notebooks/parallel/lora.ipynb
+  - Compile time:
+      - Start-up: notebooks/speed/startup.ipynb
+      - Recompiles: notebooks/speed/recompiles.ipynb
   - Integrations:
       - torchrun: notebooks/integrations/torchrun.ipynb
       - Lightning: notebooks/integrations/lightning.ipynb

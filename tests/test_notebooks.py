@@ -48,7 +48,7 @@ def test_every_check_is_followed_by_its_verdict_cell(cells):
     for cell, following in zip(code(cells), [*code(cells)[1:], None], strict=True):
         if calls := checks(cell):
             assert following.source.startswith(VERDICT_CELL), cell.source
-            assert following.metadata.tags == ["verdict"]
+            assert following.metadata.tags == ["verdict", *cell.metadata.get("tags", [])]
             printed = "".join(output.text for output in following.outputs).splitlines()
             for call, line in zip(calls, printed, strict=True):
                 names.append(call.args[0].value)
@@ -81,7 +81,8 @@ def test_only_leaves_one_check_and_no_undefined_name(recipe):
 
 def test_the_parameters_are_the_standard_ones(recipe):
     own = {"world_size": 2, "tp_size": 1, "ray_address": None}
-    own |= {"model": "small"} if recipe.name == "real_models" else {}
+    own |= {"pp_size": 1, "cp_size": 1, "sequence_length": None, "depth": None, "experts": None}
+    own |= {"model": "small"} if recipe.name in ("real_models", "lora", "startup") else {}
     own |= {"batch_size": None} if recipe.name == "overlap" else {}
     own |= {"mode": "default"} if recipe.name == "cuda_graphs" else {}
     own |= {"link_mbit": 1000, "rounds": 20}

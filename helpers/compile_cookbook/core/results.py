@@ -304,6 +304,7 @@ class ResultData:
     pp_size: int = 1
     cp_size: int = 1
     sequence_length: int | None = None
+    depth: int | None = None
     experts: int | None = None
     # Neither of these is part of the JSON.
     returned: list[Any] = field(default_factory=list, compare=False)

@@ -40,6 +40,7 @@ class Settings:
     pp_size: int = 1  # Ranks that share a batch, each with its own stages of the model.
     cp_size: int = 1  # Ranks that share a batch, each with a part of every sequence.
     sequence_length: int | None = None  # None is the workload's own.
+    depth: int | None = None  # Its number of blocks, likewise.
     experts: int | None = None  # Each block's MLP becomes a mixture of so many.
 
     @property
@@ -173,6 +174,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "pp_size": _whole(1),
     "cp_size": _whole(1),
     "sequence_length": _whole_or_none(1),
+    "depth": _whole_or_none(1),
     "experts": _whole_or_none(2),
 }
 NAMES = tuple(item.name for item in fields(Settings))

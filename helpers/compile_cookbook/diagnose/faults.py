@@ -25,6 +25,11 @@ def _set(part: Part, module: str, name: str, value: object) -> tuple[Part, Chang
     return part, Change((Setting(f"torch.{module}.config", name, value),))
 
 
+_ZERO_BUBBLE = Fault(
+    "this-backward-function-was-compiled-with-non-empty-donated-buffers",
+    "The backward pass runs twice, as under a zero-bubble schedule or retain_graph=True. Compile "
+    "in place and set torch._functorch.config.donated_buffer = False, or use interleaved 1F1B.",
+)
 BY_MESSAGE = {
     r"'(float|int|bool)' object has no attribute 'meta'": Fault(
         "float-object-has-no-attribute-meta",
@@ -73,6 +78,13 @@ BY_MESSAGE = {
     r"Cannot distribute a DTensor with device mesh": Fault(
         "cannot-distribute-a-dtensor-with-device-mesh",
         "Call parallelize_module before fully_shard.",
+    ),
+    r"not supported with stage modules that have used torch.compile": _ZERO_BUBBLE,
+    r"compiled with non-empty donated buffers": _ZERO_BUBBLE,
+    r"Could not guard on data-dependent expression": Fault(
+        "could-not-guard-on-data-dependent-expression",
+        "The code branches on a size that was read from a tensor. Remove the branch: operators "
+        "take empty tensors. If the condition always holds, state it with torch._check.",
     ),
     r"Mixing fake modes NYI": Fault(
         "mixing-fake-modes-nyi", "Compile the blocks, and leave a parallelized embedding outside."

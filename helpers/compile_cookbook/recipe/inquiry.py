@@ -74,7 +74,7 @@ def _survey(runs: Runs, plan: Plan) -> Survey:
     """A built-in workload is tried once. The code of any other may change between checks."""
     settings = plan.settings
     built_in = isinstance(settings.model, str) and ":" not in settings.model and not plan.loop.adapt
-    sizes = plan.batch_size, settings.sequence_length, settings.experts
+    sizes = plan.batch_size, settings.sequence_length, settings.depth, settings.experts
     key = settings.model, settings.device, settings.precision, settings.seed, sizes
     if built_in and key in _surveys:
         return _surveys[key]

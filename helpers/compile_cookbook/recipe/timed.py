@@ -29,7 +29,7 @@ Checked = tuple[Check, Result]
 
 _MESH = ("world_size", "tp_size", "pp_size", "cp_size")
 _SHARED = ("device", "dist_backend", "model", "precision", "batch_size")
-_SIZES = ("sequence_length", "experts")
+_SIZES = ("sequence_length", "depth", "experts")
 _NUMBERS_AGREE = ("pass", "not_compiled")
 
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from ..core.errors import UsageError, unknown
 from ..core.settings import Settings
@@ -26,15 +27,18 @@ def module_of(model: object) -> str | None:
 
 def for_settings(settings: Settings, device: str = "cpu", stages_per_rank: int = 1) -> Workload:
     """The workload as the parameters size it, or a UsageError if their mesh cannot divide it."""
-    workload, length = resolve(settings.model, device), settings.sequence_length
-    if length and settings.model == "small":
-        workload = small_transformer(sequence_length=length)
-    elif length and settings.model == "llama":
-        workload = llama.llama(device, sequence_length=length)
-    elif length not in (None, workload.sequence_length):
+    asked = {"sequence_length": settings.sequence_length, "depth": settings.depth}
+    sizes: dict[str, Any] = {name: size for name, size in asked.items() if size}
+    workload = resolve(settings.model, device)
+    if settings.model in ("small", "llama"):
+        workload = (
+            small_transformer(**sizes)
+            if settings.model == "small"
+            else llama.llama(device, **sizes)
+        )
+    elif sizes:
         raise UsageError(
-            f"sequence_length sizes only small and llama. The batches of {workload.name} have a "
-            f"length of their own, so leave it out."
+            f"{next(iter(sizes))} sizes only small and llama, not {workload.name}. Set it to None."
         )
     settings.topology.require_fit(
         workload.heads,

@@ -38,10 +38,13 @@ def _loss(outputs: Any, targets: Tensor) -> Tensor:
     return next_token_loss(outputs.logits, targets)
 
 
-def llama(device: str = "cpu", *, sequence_length: int | None = None) -> Workload:
+def llama(
+    device: str = "cpu", *, sequence_length: int | None = None, depth: int | None = None
+) -> Workload:
     """0.8M parameters on a CPU, and 1.04B on GPUs."""
     full = device == "cuda"
     sizes, length = _ON_GPUS if full else _ON_A_CPU, sequence_length or (256 if full else 32)
+    sizes = sizes | {"num_hidden_layers": depth or sizes["num_hidden_layers"]}
     return Workload(
         partial(_model, sizes),
         partial(counting_batch, length=length),

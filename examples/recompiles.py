@@ -1,0 +1,69 @@
+"""DDP on sequences of changing length, compiled once, with any recompile made an error.
+
+    torchrun --standalone --nproc-per-node=2 recompiles.py
+
+It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(F.gelu(self.up(x)))
+
+
+class Net(nn.Module):
+    def __init__(self, width: int = 128, depth: int = 2) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+def main() -> None:
+    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if use_gpus else "gloo")
+    torch.manual_seed(0)
+    net = Net().to(device)
+    net.compile()
+    model = DDP(net)
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(1 + dist.get_rank())
+    for step in range(10):
+        inputs = torch.randn(8, 16 + step, 128, device=device)
+        # begin recipe
+        torch._dynamo.mark_dynamic(inputs, 1)  # The dimension whose size changes.
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            outputs = model(inputs)
+        # end recipe
+        loss = F.cross_entropy(outputs.flatten(0, 1), inputs[..., :10].argmax(-1).flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.3f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""DDP with each block compiled, and a compile cache that the next launch finds again.
+
+    torchrun --standalone --nproc-per-node=2 startup.py
+
+It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
+"""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+# begin recipe
+# Before anything imports the compiler. The default is under /tmp, which a new container lacks.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("compile-cache"))
+# end recipe
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(F.gelu(self.up(x)))
+
+
+class Net(nn.Module):
+    def __init__(self, width: int = 128, depth: int = 16) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+        return self.head(x)
+
+
+def main() -> None:
+    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if use_gpus else "gloo")
+    torch.manual_seed(0)
+    net = Net().to(device)
+
+    # begin recipe
+    for layer in net.layers:
+        layer.compile()
+    model = DDP(net)
+    # end recipe
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(1 + dist.get_rank())
+    started = time.perf_counter()
+    for step in range(10):
+        points = torch.randn(32, 128, device=device)
+        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            print(
+                f"step {step}: loss {loss.item():.3f} after {time.perf_counter() - started:.1f} s"
+            )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
