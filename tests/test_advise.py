@@ -8,7 +8,7 @@ import pytest
 
 from compile_cookbook.commands import check as command
 from compile_cookbook.core.advice import Row, choose
-from compile_cookbook.script.advise.inquiry import advise
+from compile_cookbook.script.advising import advise
 from compile_cookbook.script.request import ScriptRequest
 from snippets import EXAMPLES
 from user_scripts import check, write

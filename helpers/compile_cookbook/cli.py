@@ -240,7 +240,7 @@ def advise(**parameters: Any) -> None:
     """
 
     def run(asked: request.ScriptRequest) -> object:
-        from .script.advise.inquiry import advise
+        from .script.advising import advise
 
         return advise(asked)
 

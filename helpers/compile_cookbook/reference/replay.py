@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..core.recording import Step, in_memory
+from ..core.recording import Step, Table, in_memory
 from ..core.seeding import seeded
 from ..core.torch_private import map_tensors
 from ..judge.assemble import Whole, assemble, seen_from
@@ -69,7 +69,7 @@ class OneProcess:
         plan, accumulate = self._plan, self._plan.loop.accumulate
         groups = plan.topology(number).data_groups
         self.model.zero_grad()
-        found = {}
+        found: dict[int, tuple[float, Table]] = {}
         for data_rank, group in enumerate(groups):
             self._reset_buffers(previous, group)
             total = 0.0

@@ -82,9 +82,11 @@ class _Source:
 def patch(order: Order) -> tuple[str, list[str]]:
     """A unified diff, and where each of its changes goes."""
     changes: dict[str, list[Insertion | Site]] = defaultdict(list)
-    for change in (*order.insertions, *order.ddp_calls):
-        changes[(change.site if isinstance(change, Insertion) else change).file].append(change)
-    diff, places = [], []
+    for insertion in order.insertions:
+        changes[insertion.site.file].append(insertion)
+    for call in order.ddp_calls:
+        changes[call.file].append(call)
+    diff, places = list[str](), list[str]()
     for file, wanted in changes.items():
         source = _Source(file)
         edits = [

@@ -3,19 +3,19 @@
 import time
 from dataclasses import replace
 
-from ...core.advice import LEAST_ROUNDS, Row, choose
-from ...core.errors import UsageError
-from ...core.orders import Order, Survey, Times
-from ...core.recording import Recording
-from ...launch.machine import Machine
-from ...report.advice import Advice
-from ...report.result import Result, save_with_page
-from ..check import judge_runs, open_runs
-from ..request import ScriptRequest
-from ..runs import Runs
-from .orders import candidates
-from .patch import patch
-from .timer import WARM_UP
+from ..core.advice import LEAST_ROUNDS, Row, choose
+from ..core.errors import UsageError
+from ..core.orders import Order, Survey, Times
+from ..core.recording import Recording
+from ..launch.machine import Machine
+from ..report.advice import Advice
+from ..report.result import Result, save_with_page
+from .advise.orders import candidates
+from .advise.patch import patch
+from .advise.timer import WARM_UP
+from .check import judge_runs, open_runs
+from .request import ScriptRequest
+from .runs import Runs
 
 _TIMING_SECONDS, _ROUNDS = 10, (10, 100)  # For each order. Slow steps get the fewest rounds.
 
