@@ -57,11 +57,11 @@ class Row:
 
 
 def choose(rows: list[Row]) -> Row | None:
-    """The stack's own recipe, which comes first, unless another order is clearly faster."""
+    """The first that passes, the script's own or its stack's, unless one is clearly faster."""
     passed = [row for row in rows if row.verdict == "pass"]
     fewest = min((len(row.warnings) for row in passed), default=0)
     best = None
-    for row in sorted(passed, key=lambda row: (bool(row.prefixed_keys), bool(row.not_timed))):
+    for row in sorted(passed, key=lambda row: bool(row.not_timed)):
         if len(row.warnings) > fewest:
             continue
         timed = best is not None and "not timed" not in (row.gain, best.gain)

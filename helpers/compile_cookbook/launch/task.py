@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -65,6 +65,19 @@ class Task:
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
         gc.disable()  # This may import Dynamo or a framework.
         try:
-            return cloudpickle.loads(self.function)
+            function = cloudpickle.loads(self.function)
         finally:
             gc.enable()
+        if (torch := sys.modules.get("torch")) and torch.__version__ < "2.14":
+            _show_cells_as_main()
+        return function
+
+
+def _show_cells_as_main() -> None:
+    """Before 2.14, Dynamo looks for an inlined function's globals in the module that they name."""
+    main = ModuleType("__main__")
+    vars(main).update(vars(sys.modules["__main__"]))
+    for found in gc.get_objects():
+        if type(found) is FunctionType and is_cell(found.__code__.co_filename):
+            vars(main).update((k, v) for k, v in found.__globals__.items() if k[:2] != "__")
+            sys.modules["__main__"] = main

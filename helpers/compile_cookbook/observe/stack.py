@@ -62,11 +62,12 @@ def child_path(parent: nn.Module, name: str) -> str:
 
 
 def _kind(module: nn.Module) -> str:
-    """Its own class, under any wrapper or FSDP2's subclass. Empty for a single built-in layer."""
+    """Its own class, under any wrapper or FSDP2's subclass. Empty if it cannot be a block."""
     while inner := structure.wrapped_under(module):
         module = getattr(module, inner)
     own = type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
     single = own.__module__.startswith("torch.nn.") and not any(module.children())
+    single |= isinstance(module, nn.ModuleList | nn.ModuleDict)  # Never called.
     return "" if single or next(module.parameters(), None) is None else own.__name__
 
 

@@ -65,10 +65,14 @@ class Advice(AdviceData):
             return []
         if not best.patch:
             return ["Keep the script as it is."]
-        remove = [f"Remove the compile at {', '.join(self.own_compiles)}."] * bool(
-            self.own_compiles
-        )
-        return [*remove, f"Make this change to {' and '.join(best.places)}:"]
+        return [
+            *self._removal(),
+            f"Make this change to {' and '.join(best.places)}, and run check:",
+        ]
+
+    def _removal(self) -> list[str]:
+        places = ", ".join(self.own_compiles)
+        return [f"First turn off the compile that happens at {places}."] if places else []
 
     def ending(self) -> list[str]:
         files = [f"Files: {cause.files(self.files)} No new file was kept."] if self.files else []
@@ -102,7 +106,8 @@ class Advice(AdviceData):
         )
         write_new(path.with_suffix(".html"), html.render("advice.html", result=self).encode())
         if self.best and self.best.patch:
-            write_new(path.with_suffix(".patch"), self.best.patch.encode())
+            patch = "\n".join([*self._removal(), self.best.patch])
+            write_new(path.with_suffix(".patch"), patch.encode())
 
 
 def _cells(row: Row) -> list[str]:

@@ -20,9 +20,8 @@ class _Applier:
     def leave_uncompiled(self, model: Any, where: str, compile: Callable[[], Any]) -> Any:
         if self._is_ours:
             return compile()
-        if isinstance(model, nn.Module):  # For a script that unwraps what it has compiled.
-            vars(model)["_orig_mod"] = model
-        return model
+        in_place = getattr(model, "__name__", "") == "_call_impl"  # It must not undo the order's.
+        return (in_place and model.__self__._compiled_call_impl) or model
 
     def _ours(self, action: Callable[[], Any]) -> Any:
         self._is_ours = True

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.orders import Insertion, Order, Site
-from ...core.paths import portable
 from .orders import backend_argument
 
 
@@ -20,11 +19,16 @@ class _Edit:
     place: str
 
 
+def _patch_name(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
 class _Source:
     def __init__(self, file: str) -> None:
         with tokenize.open(file) as opened:
             self.lines = opened.readlines()
-        self.name, self.tree = portable(file), ast.parse(Path(file).read_bytes())
+        self.name, self.tree = _patch_name(file), ast.parse(Path(file).read_bytes())
 
     def _indent(self, node: ast.stmt) -> str | None:
         """None if it shares its line, as in `if ddp: model = DDP(model)`."""
@@ -53,12 +57,15 @@ class _Source:
         classes = (node for node in ast.walk(self.tree) if isinstance(node, ast.ClassDef))
         owner = next(node for node in classes if node.name == name)
         methods = {node.name: node for node in owner.body if isinstance(node, ast.FunctionDef)}
-        if method := methods.get("configure_model"):
-            last, place = method.body[-1], f"{self.name}, at the end of {name}.configure_model"
+        hook, own = "configure_model", methods.get("configure_model")
+        if own and any(isinstance(node, ast.Return) for node in ast.walk(own)):
+            hook = "on_fit_start"  # The end of configure_model may never be reached.
+        if method := methods.get(hook):
+            last, place = method.body[-1], f"{self.name}, at the end of {name}.{hook}"
         else:
             last, place = owner.body[-1], f"{self.name}, as a new method of {name}"
-            body = ["super().configure_model()", *lines]
-            lines = ["", "def configure_model(self):", *(f"    {line}" for line in body)]
+            body = [f"super().{hook}()", *lines]
+            lines = ["", f"def {hook}(self):", *(f"    {line}" for line in body)]
         edit = self._added(last.end_lineno or 0, self._indent(last) or "", lines, place)
         edit.lines[:] = [line if line.strip() else "\n" for line in edit.lines]
         return edit

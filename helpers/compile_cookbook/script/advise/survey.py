@@ -1,6 +1,7 @@
 """On a rank of the run without compile: where lines could be added, and what they could name."""
 
 import inspect
+import linecache
 import sys
 import weakref
 from collections import Counter
@@ -36,6 +37,8 @@ class _Seen:
 def _named_modules(frame: FrameType) -> Iterator[tuple[str, nn.Module]]:
     """Its variables, their attributes such as `self.model`, and what any of those wraps."""
     values = [(name, value) for name, value in frame.f_locals.items() if name.isidentifier()]
+    used = (name for name in frame.f_code.co_names if name not in frame.f_locals)
+    values += [(name, frame.f_globals[name]) for name in used if name in frame.f_globals]
     owners = [(n, v) for n, v in values if not issubclass(type(v), ModuleType | type | nn.Module)]
     for name, owner in owners:
         attributes = inspect.getattr_static(owner, "__dict__", None) and vars(owner)
@@ -87,7 +90,9 @@ class Surveyor:
 
     def _look(self, at_ddp: bool) -> None:
         for frame in (frames := sites.users_frames()):
-            site = sites.site_of(frame)
+            line, column, *_ = (site := sites.site_of(frame)).span
+            if ";" in linecache.getline(site.file, line)[:column]:  # No line fits in between.
+                continue
             self._seen += [
                 _Seen(site, name, weakref.ref(module), list(repeated_blocks(module, name)), at_ddp)
                 for name, module in _named_modules(frame)
@@ -121,12 +126,17 @@ class Surveyor:
         paths = tuple(path for path, _, _ in blocks)
         return Target(site, models, paths, _describe(blocks), ddp_call, _has_side_effects(model))
 
+    def _is_shared(self, seen: _Seen) -> bool:
+        """Whether that name has stood for another model there, as in a helper that wraps two."""
+        alike = (o for o in self._seen if (o.site, o.expression) == (seen.site, seen.expression))
+        return any(other.module() is not seen.module() for other in alike)
+
     def _targets(self, root: nn.Module) -> Iterator[Target]:
         model = _plain(root)
         if "LightningModule" in class_names(model) and (found := self._in_lightning(model)):
             yield found
         elif seen := [one for one in self._seen if one.module() is model]:
-            first = next((one for one in seen if one.at_ddp), seen[0])
+            first = min(seen, key=lambda one: (self._is_shared(one), not one.at_ddp))
             wrappers = (one for one in root.modules() if isinstance(one, DDP))
             call = next((self._ddp_calls.get(id(ddp)) for ddp in wrappers), None)
             yield self._target(first.site, (first.expression,), first.blocks, model, call)
