@@ -44,10 +44,16 @@ def test_a_sample_gets_its_verdict(name, verdict):
         assert [name in failure.story for failure in result.failures] == [True, True]
 
 
+def test_the_stored_reproductions_are_of_these_scripts():
+    stored = json.loads(reproductions.RESULTS.read_text())
+    digests = {name: reproductions.digest(name) for name in reproductions.names()}
+    assert {n: one["source"] for n, one in stored.items()} == digests, "Refresh troubleshooting."
+
+
+@pytest.mark.repeats
 @pytest.mark.parametrize("name", reproductions.names())
 def test_a_reproduction_and_its_fix_still_do_what_the_page_shows(name):
     stored = json.loads(reproductions.RESULTS.read_text())[name]
-    assert stored["source"] == reproductions.digest(name), "Run scripts/refresh troubleshooting."
     broken, fixed = map(reproductions.outcome, reproductions.run(name, check))
     assert (broken["verdict"], fixed["verdict"]) == (stored["broken"]["verdict"], "pass"), fixed
     assert broken["verdict"] != "pass"
