@@ -51,10 +51,12 @@ def test_the_versions_page_has_words_for_every_row():
     assert "class 'torch" not in tables.versions(published.SWEEPS)
 
 
-def test_the_readme_has_the_current_table(root):
-    readme = (root / "README.md").read_text()
-    assert "<!-- table: orders_in_brief -->" in readme
-    assert tables.fill(readme) == readme, "Run scripts/publish."
+def test_a_clone_has_the_current_tables():
+    stored = {page.name: page.read_text() for page in tables.pages()}
+    assert "<!-- table: orders_in_brief -->" in stored["README.md"]
+    assert "<!-- table: targets -->" in stored["speed.md"]
+    stale = [name for name, text in stored.items() if tables.fill(text) != text]
+    assert stale == [], "Run tools/tables.py."
 
 
 def test_all_thirty_accuracy_cells_have_a_verdict_and_an_observed_split():

@@ -1,4 +1,4 @@
-"""Store a sweep's results in results/sweeps/, and bring the README's table up to date."""
+"""Store a sweep's results in results/sweeps/, and bring the pages' tables up to date."""
 
 import re
 import sys
@@ -19,4 +19,4 @@ if __name__ == "__main__":
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    tables.update_readme()
+    tables.update_pages()

@@ -52,7 +52,7 @@ def refresh(recipe: recipes.Recipe) -> bool:
     store(recipe, notebook)
     if any(stack.recipe == recipe.name for stack in STACKS):
         published.store_page("xla" if recipe.name == "xla" else "recipes", recipe.name, results)
-        tables.update_readme()
+        tables.update_pages()
     print(f"{recipe.name} is refreshed")
     return True
 
@@ -60,6 +60,7 @@ def refresh(recipe: recipes.Recipe) -> bool:
 if __name__ == "__main__":
     if sys.argv[1:] == ["troubleshooting"]:
         reproductions.refresh()
+        tables.update_pages()
         sys.exit()
     if sys.argv[1:] == ["snippets"]:
         for page in recipes.all_recipes().values():

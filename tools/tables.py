@@ -148,6 +148,19 @@ def fill(markdown: str, directory: Path = SWEEPS) -> str:
     )
 
 
-def update_readme() -> None:
-    readme = Path(__file__).parents[1] / "README.md"
-    write_atomic(readme, fill(readme.read_text(encoding="utf-8")).encode())
+def pages() -> list[Path]:
+    """All but the site's front page, whose cards need its styles. A clone has the README."""
+    root = Path(__file__).parents[1]
+    return [root / "README.md", *sorted(set(root.glob("docs/*.md")) - {root / "docs/index.md"})]
+
+
+def update_pages() -> None:
+    """The tables are stored in the pages, so that they can be read in a clone."""
+    for page in pages():
+        stored = page.read_text(encoding="utf-8")
+        if (current := fill(stored)) != stored:
+            write_atomic(page, current.encode())
+
+
+if __name__ == "__main__":
+    update_pages()
