@@ -7,6 +7,9 @@ It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
+import sys
+
+sys.path.pop(0)  # This folder, where accelerate.py would hide the package of that name.
 
 import torch
 import torch.distributed as dist

@@ -40,6 +40,13 @@ def test_each_page_has_a_script_that_stands_alone():
         assert f" {name}.py" in command_of(name)
 
 
+def test_no_script_imports_its_neighbour_in_place_of_a_package():
+    packages = r"(?m)^(from|import) (accelerate|deepspeed|lightning|megatron|peft|transformers)"
+    for name in NAMES:
+        source = (EXAMPLES / f"{name}.py").read_text()
+        assert "sys.path.pop(0)" in source or not re.search(packages, source), name
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
