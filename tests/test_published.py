@@ -109,6 +109,15 @@ def test_a_verdict_that_changes_between_releases_is_highlighted(tmp_path):
     assert front_table.orders(tmp_path).count("breaks on torch 2.10.0") == 1
 
 
+def test_a_check_that_a_release_did_not_run_is_no_change(tmp_path):
+    rewrite(tmp_path, "recipes", "torch-2.9.0", lambda result: None)
+    data = json.loads((tmp_path / "torch-2.9.0.json").read_text())
+    data["results"].pop()
+    (tmp_path / "torch-2.10.0.json").write_text(json.dumps(data))
+    page = tables.versions(tmp_path)
+    assert "<mark>" not in page and "(run only on 2.9.0)" in page
+
+
 def test_a_sweep_folder_is_published(tmp_path, root):
     path = shutil.copy(root / "tests/data/schema1.json", tmp_path)
     Folder(tmp_path).store_listing([Finished("ddp", "ddp", {}, 0, files=["schema1.json"])])
