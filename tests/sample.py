@@ -17,7 +17,7 @@ ONE_IN = {
     "test_integration_faults": 4,
     "test_interrupts": 2,
     "test_launch": 2,
-    "test_llama": 4,
+    "test_llama": 8,
     "test_script_cases": 4,
     "test_script_causes": 3,
     "test_script_command": 2,
