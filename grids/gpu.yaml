@@ -1,4 +1,4 @@
-# Every page but XLA's on NCCL, for a box with four GPUs or more. Nothing falls back to the CPU.
+# Every page but XLA's on NCCL, for a box with eight GPUs. Nothing falls back to the CPU.
 recipes:
   [ddp, ddp_optimizer, training_loop, fsdp2, fsdp1, checkpoints, tensor_parallel, ddp_tp, fsdp_tp,
    torchrun, lightning, fabric, accelerate, hf_trainer, ray_train, deepspeed, megatron,
