@@ -10,7 +10,7 @@ from compile_cookbook.report.result import Timing
 from markup import table, text
 from published import load
 
-_TARGETS = {"off": 1.3, "eager": 1.1, "bound": 1 / 1.1}
+_TARGETS = {"off": 1.3, "eager": 1.15, "bound": 0.9}
 
 
 def _stored(directory: Path, pattern: str) -> list[Timing]:
@@ -37,7 +37,7 @@ def best(timing: Timing, family: str) -> str:
 
 
 def _tuned(directory: Path) -> list[Timing]:
-    return sorted(_stored(directory, "tuning.*.json"), key=lambda timing: timing.model != "small")
+    return _stored(directory, "tuning.*.json")
 
 
 def targets(directory: Path) -> str:
@@ -54,6 +54,22 @@ def targets(directory: Path) -> str:
     names = ("`optimize_ddp=False`", "eager", "the bound")
     goals = [f"Over {n}<br>target {t:.2f}" for n, t in zip(names, _TARGETS.values(), strict=True)]
     return table(["Model, and all-reduce over compute", "Best settings", *goals], rows)
+
+
+def causes(directory: Path) -> str:
+    """The Llama's step, as each experiment takes one more cost away."""
+    (tuned,) = _stored(directory, "tuning.llama.json")
+    experiments = {
+        "The last bucket's all-reduce": _stored(directory, "causes.no_last_bucket.json")[0],
+        "The all-reduces that overlap": _stored(directory, "causes.no_all_reduce.json")[0],
+        "DDP's copies, and the split into pieces": tuned,
+    }
+    rows, before = [], 1.0
+    for cause, timing in experiments.items():
+        left = timing.speed("recipe tuned", timing.links[0], against=timing.bound)
+        rows.append([cause, spread(left), f"{before - statistics.median(left):.0%}"])
+        before = statistics.median(left)
+    return table(["Taken away, in turn", "Step time left", "Its share of the step"], rows)
 
 
 def _on_each_link(timing: Timing, overlapped: bool = True) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import front_table
 import reproductions
 import speed_tables
+import startup_tables
 from compile_cookbook.core.files import write_atomic
 from compile_cookbook.core.results import Note
 from labels import label, title
@@ -127,7 +128,10 @@ _TABLES: dict[str, Callable[[Path], str]] = {
     "accuracy": accuracy,
     "versions": versions,
     "targets": speed_tables.targets,
+    "causes": speed_tables.causes,
     "tuning": speed_tables.tuning,
+    "startup": startup_tables.startup,
+    "restarts": startup_tables.restarts,
     "fsdp2": speed_tables.fsdp2,
     "depth": speed_tables.depth,
     "gpu_speed": speed_tables.gpu_speed,
