@@ -8,6 +8,7 @@ It takes a GPU for each of two workers if there are enough, and otherwise runs o
 
 import os
 import tempfile
+from unittest import mock
 
 import ray
 import torch
@@ -64,7 +65,10 @@ def train() -> None:
 
 def main() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray.init("local", num_cpus=2, include_dashboard=False)
+    # Without a dashboard, Ray's API server only collects usage statistics. It asks cloud metadata
+    # addresses even when those are turned off, so this script does not start it.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init("local", num_cpus=2, include_dashboard=False)
     scaling = ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() >= 2)
     with tempfile.TemporaryDirectory() as storage:
         TorchTrainer(

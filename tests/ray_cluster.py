@@ -24,7 +24,13 @@ os.environ |= {
 for name in list(os.environ):  # What the test's own launcher set, for a rank on loopback.
     if name.startswith(("RAY_ENABLE_WINDOWS", "TORCHELASTIC", "MASTER")) or name.endswith("RANK"):
         del os.environ[name]
-start = [os.path.join(os.path.dirname(sys.executable), "ray"), "start", "--num-cpus=1"]
+RAY = """
+from compile_cookbook.launch import ray_usage
+ray_usage.start_api_server_only_for_a_dashboard()
+from ray.scripts.scripts import main
+main()
+"""
+start = [sys.executable, "-Pc", RAY, "start", "--num-cpus=1"]
 start += ["--object-store-memory=200000000", "--disable-usage-stats"]
 
 

@@ -21,7 +21,6 @@ ONE_IN = {
     "test_script_cases": 4,
     "test_script_causes": 3,
     "test_script_command": 2,
-    "test_script_files": 2,
     "test_script_kinds": 3,
     "test_script_launches": 4,
     "test_script_lookalikes": 3,

@@ -7,13 +7,16 @@ import subprocess
 import sys
 import tempfile
 
+import pytest
+
 from snippets import EXAMPLES
 
 # torchrun's store listens on every interface, so the command gets a network of its own.
 _ISOLATED = """
 import os, sys
 from compile_cookbook.launch import network
-network.isolate()
+if not network.isolate():
+    sys.exit(77)
 os.execvp(sys.argv[1], sys.argv[1:])
 """
 
@@ -31,9 +34,12 @@ def isolated(command, directory, env):
     command = [sys.executable, "-Pc", _ISOLATED, *command]
     with tempfile.TemporaryDirectory() as short:  # The path of Ray's sockets may have 107 bytes.
         env |= {"RAY_TMPDIR": short}
-        return subprocess.run(
+        done = subprocess.run(
             command, cwd=directory, env=env, capture_output=True, text=True, timeout=600
         )
+    if done.returncode == 77:
+        pytest.skip("this machine allows no network namespace")
+    return done
 
 
 def launch(name, directory, env):

@@ -1,10 +1,14 @@
 """`compile-cookbook check`, on new interpreters."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
@@ -57,13 +61,19 @@ def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
     assert_nothing_left(marked_env)
 
 
+SLOW_TO_END = "import signal\nsignal.signal(15, signal.SIG_IGN)\nprint('hung'); time.sleep(1000)"
+
+
 @pytest.mark.slow
-def test_an_interrupt_leaves_nothing(tmp_path, marked_env):
-    script = write(tmp_path, seed="print('hung'); time.sleep(1000)")
+@pytest.mark.parametrize(("second", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_second_signal_during_the_clean_up_leaves_nothing(second, status, tmp_path, marked_env):
+    script = write(tmp_path, seed=SLOW_TO_END)
     with subprocess.Popen([*COMMAND, script], cwd=tmp_path, env=marked_env) as process:
         assert wait_until(lambda: ranks_that_printed("hung", marked_env) == 2, 120)
         process.send_signal(signal.SIGINT)
-    assert process.returncode == 130
+        time.sleep(0.15)
+        process.send_signal(second)
+    assert process.returncode == status
     assert_nothing_left(marked_env)
 
 
@@ -71,7 +81,7 @@ def test_an_interrupt_leaves_nothing(tmp_path, marked_env):
 @pytest.mark.parametrize(("options", "status"), [([], 0), (["--strict"], 1)])
 def test_a_warning_is_in_the_headline_and_fails_only_if_strict(options, status, root):
     done = CliRunner().invoke(check, [*options, str(root / "tests/cases/tabular_loader.py")])
-    assert done.output.startswith("tabular_loader.py: pass, with 1 warning\n"), done.output
+    assert done.stdout.startswith("tabular_loader.py: pass, with 1 warning\n"), done.output
     assert done.exit_code == status
 
 
@@ -128,6 +138,33 @@ def test_ordinary_ways_to_save_a_script_are_no_mistake(tmp_path):
         check_script(script, "--rate 3")
 
 
-def test_the_help_says_what_is_repeated():
-    text = " ".join(CliRunner().invoke(check, ["--help"]).output.split())
-    assert "is sent once for each run" in text
+@pytest.mark.slow
+def test_a_check_that_is_cut_off_leaves_its_logs(tmp_path, marked_env):
+    script = write(tmp_path, seed="print('still loading'); time.sleep(1000)")
+    command = [*COMMAND, "--out", "report", script]
+
+    def logs():
+        return [log.read_text() for log in tmp_path.glob("report/logs/*without-compile-rank*")]
+
+    with subprocess.Popen(command, cwd=tmp_path, env=marked_env, stderr=subprocess.PIPE) as process:
+        arrived = wait_until(lambda: logs() == ["still loading\n"] * 2, 120)
+        process.kill()
+        assert arrived and process.stderr.read().startswith(b"train.py: run 1, without compile")
+    assert_nothing_left(marked_env)
+
+
+@pytest.mark.slow
+def test_odd_text_stays_text(root, tmp_path, marked_env):
+    script = os.fsdecode(b"caf\xe9.py")
+    shutil.copy(root / "tests/cases/safety/odd_text.py", tmp_path / script)
+    options = ["--world-size=1", "--out=kept", "--junit=junit.xml"]
+    command = [*COMMAND, *options, script, "--raise", os.fsdecode(b"\xff\x1b[2J")]
+    done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
+    shown = done.stdout.decode() + done.stderr.decode()
+    assert done.returncode == 1 and "\x1b" not in shown and "\0" not in shown, shown
+    assert r"\x1b[2J" in shown and r"caf\udce9.log" in shown
+    ((json_file,), (page,)) = (tmp_path.glob(f"kept/*.{suffix}") for suffix in ("json", "html"))
+    assert repr(Result.load(json_file)).split() == done.stdout.decode().split()
+    assert "<script>" not in page.read_text() and "<img" not in page.read_text()
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
+    assert any(tmp_path.glob(os.fsdecode(b"kept/*.files/caf\xe9.log")))

@@ -69,8 +69,7 @@ def test_a_shell_script_with_a_fault_and_files_of_its_own(tmp_path, marked_env):
     result, status = run(tmp_path, marked_env, "--command", "bash", "job.sh")
     assert (status, result.verdict, result.world_size) == (1, "mismatch", 2), repr(result)
     assert "start-with-different" in result.troubleshooting
-    if result.files.protection == "overlay":
-        assert result.files.spared == ["out", "vocabulary.txt"] and (tmp_path / "out").is_dir()
+    assert result.files.spared == ["out", "vocabulary.txt"] and (tmp_path / "out").is_dir()
     assert (tmp_path / "vocabulary.txt").read_text() == "old"
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
 
@@ -149,9 +148,11 @@ ip netns add node1
 ip link add eth0 type veth peer name eth0 netns node1
 ip address add 192.0.2.1/24 dev eth0; ip -n node1 address add 192.0.2.2/24 dev eth0
 for end in "" "-n node1"; do ip $end link set lo up; ip $end link set eth0 up; done
-export GLOO_SOCKET_IFNAME=eth0
+# The job can hand its work to the daemon only through a folder that it really writes.
+mkdir /run/queue
+export GLOO_SOCKET_IFNAME=eth0 QUEUE=/run/queue TRITON_CACHE_DIR=/run/queue
 ip netns exec node1 unshare --uts sh -c 'hostname node1
-  until [ -e /run/done ]; do mv /run/job /run/running && sh /run/running; sleep 0.1; done' \\
+  until [ -e /run/done ]; do mv $QUEUE/job /run/running && sh /run/running; sleep 0.1; done' \\
   >/dev/null 2>&1 &
 "$@" || true
 touch /run/done
@@ -160,8 +161,9 @@ SUBMIT = """
 import subprocess
 subprocess.run(shell=True, args='''
 agent="torchrun --nnodes=2 --nproc-per-node=1 --master-addr=192.0.2.1 --master-port=29400"
-{ export -p; echo "$agent --local-addr=192.0.2.2 --node-rank=1 train.py"; } >/run/next
-mv /run/next /run/job
+second="rm notes; $agent --local-addr=192.0.2.2 --node-rank=1 train.py"
+{ export -p; echo "sh -c '$second'"; } >$QUEUE/next
+mv $QUEUE/next $QUEUE/job
 $agent --local-addr=192.0.2.1 --node-rank=0 train.py
 ''')
 """
@@ -173,13 +175,14 @@ def test_two_nodes_with_a_shared_folder(tmp_path, marked_env):
     saves = "torch.manual_seed(0)\ntorch.save(1, f'{rank}.pt')\nprint(os.uname().nodename)"
     write(tmp_path, seed=saves)
     (tmp_path / "submit.py").write_text(SUBMIT)
-    (tmp_path / "1.pt").write_text("old")
+    for name in ("1.pt", "notes"):
+        (tmp_path / name).write_text("old")
     unshare = [shutil.which("unshare"), "--user", "--map-root-user", "--net", "--mount"]
     marked_env["PATH"] += ":/usr/sbin:/sbin"
     arguments = "--out", "kept", "--command", "python", "submit.py"
     before = [*unshare, "sh", "-ec", TWO_NODES, "sh"]
     result, _ = run(tmp_path, marked_env, *arguments, before=before)
     assert (result.verdict, result.compiled_graphs) == ("pass", [1, 1]), repr(result)
-    assert (result.files.protection, result.files.created) == ("python", ["0.pt"])
-    assert (tmp_path / "1.pt").read_text() == "old"
+    assert (result.files.protection, result.files.created) == ("landlock", ["0.pt"])
+    assert (tmp_path / "1.pt").read_text() == (tmp_path / "notes").read_text() == "old"
     assert all("node1" in log.read_text() for log in tmp_path.glob("kept/logs/*as-written-rank1*"))

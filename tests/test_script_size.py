@@ -45,18 +45,20 @@ ZERO += "optimizer = Zero(model.parameters(), torch.optim.Adam, lr=1e-4)"
 SAVES = "loss_of(model).backward()\noptimizer.step()\nnet.zero_grad()\ntorch.save(1, f'{rank}.pt')"
 
 
-def large(folder, error="0.0", **parts):
-    return check(write(folder, **LARGE | {"forward": FORWARD.format(error)} | parts), narrow=False)
+def large(folder, error="0.0", out=None, **parts):
+    return check(
+        write(folder, **LARGE | {"forward": FORWARD.format(error)} | parts), narrow=False, out=out
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parts", [{"backend": "inductor"}, {"wrap": FSDP2}], ids=["ddp", "fsdp2"])
 def test_a_correct_one_passes_and_leaves_no_file_made_from_stand_ins(parts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = large(tmp_path, loop=SAVES, **parts)
+    result = large(tmp_path, out="kept", loop=SAVES, **parts)
     assert (result.verdict, result.warnings, len(result.logs)) == ("pass", [], 4), repr(result)
     assert Note.SKETCHED in result.note_kinds
-    assert (result.files.dropped, list(tmp_path.glob("*.pt"))) == (["0.pt", "1.pt"], [])
+    assert (result.files.dropped, list(tmp_path.rglob("*.pt"))) == (["0.pt", "1.pt"], [])
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from .commands import check as check_command
 from .commands.status import Status, gravest
 from .core.errors import UsageError
 from .core.settings import writable_directory
+from .core.text import printable
 from .launch.machine import Machine, require_reachable
 from .recipe import frameworks
 from .script import request
@@ -29,7 +30,7 @@ def _usage_errors() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        _console(stderr=True).print(f"Error: {error}")
+        _console(stderr=True).print(printable(f"Error: {error}"))
         raise SystemExit(Status.USAGE) from None
 
 
@@ -175,8 +176,16 @@ _SCRIPT_OPTIONS = [
         help="Seconds for each run, start-up and compilation included.",
     ),
     click.option("--strict", is_flag=True, help="Exit with status 1 on any warning."),
+    click.option("--allow-network", is_flag=True, help="Let the job send, once in each run."),
     click.option(
-        "--out", metavar="DIR", help="Keep the JSON, an HTML report and every rank's log."
+        "--allow-writes",
+        is_flag=True,
+        help="Run the job even if its writes cannot be contained here. It may change your files.",
+    ),
+    click.option(
+        "--out",
+        metavar="DIR",
+        help="Keep the JSON, an HTML report, every rank's log, and the compiled run's new files.",
     ),
     click.option("--json", "json_file", metavar="FILE", help="Write the result there as JSON."),
     click.option("--junit", metavar="FILE", help="Write the result there as JUnit XML."),
@@ -209,8 +218,7 @@ def check(**parameters: Any) -> None:
 
     SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
     after its first optimizer steps. If the two differ, it runs a few more times to find out why.
-    Existing files are protected. What it sends over the network, as to an experiment tracker, is
-    sent once for each run.
+    It changes none of your files, and sends nothing over the network. Downloads still work.
 
     Options go before SCRIPT. Everything after it is the script's own.
 
@@ -231,7 +239,7 @@ def advise(**parameters: Any) -> None:
     """Say where compile should go in a script, and what it gains.
 
     SCRIPT need not call compile yet. Each order that suits its stack is tried with no edit, checked
-    as by `check`, and timed against eager. Existing files are protected, and no new one is kept.
+    as by `check`, and timed against eager. It changes none of your files, and sends nothing.
 
     Options go before SCRIPT. Everything after it is the script's own.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .orders import Stack
-from .results import Files, Verdict
+from .results import Files, Network, Verdict
 from .timings import quartiles
 
 LEAST_ROUNDS = 6  # With fewer, chance alone can put every round on one side.
@@ -86,6 +86,7 @@ class AdviceData:
     advised: str | None = None  # The name of one of them.
     own_compiles: list[str] = field(default_factory=list)
     files: Files | None = None
+    network: Network | None = None
     seconds: float = 0.0
 
     @property

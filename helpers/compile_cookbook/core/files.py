@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -52,6 +52,20 @@ def write_new(path: Path, data: bytes) -> Path:
                     continue
                 os.replace(temporary, candidate)
             return candidate
+    raise AssertionError("unreachable")
+
+
+def claim_stem(stem: str, later: Path, now: Path) -> str:
+    """`stem`, or `stem-2` and so on, such that both files are free. `now` is created at once.
+
+    In the name of each file, `{}` stands for the stem.
+    """
+    now.parent.mkdir(parents=True, exist_ok=True)
+    for candidate in (path.stem for path in _numbered(Path(f"{stem}.x"))):
+        if not later.with_name(later.name.format(candidate)).exists():
+            with suppress(FileExistsError):
+                now.with_name(now.name.format(candidate)).touch(exist_ok=False)
+                return candidate
     raise AssertionError("unreachable")
 
 

@@ -6,7 +6,7 @@ The phrases below are that release's. They never change, whatever today's report
 import re
 from typing import Any
 
-from .results import Note
+from .results import IN_PLACE, Note
 
 _NOTES = {
     "On a CPU, ": Note.REDUCED_DEPTH,
@@ -32,4 +32,6 @@ def upgrade_result(data: dict[str, Any]) -> dict[str, Any]:
         raised = re.match(r"(\w+):", failure["summary"])
         failure.setdefault("state", _STATES.get(failure["summary"], "failed"))
         failure.setdefault("exception", raised[1] if raised else None)
+    if files := data.get("files"):  # Those checks left the new files where the script made them.
+        files.setdefault("kept_in", IN_PLACE)
     return data

@@ -10,11 +10,14 @@ from pydantic import Field
 from .serialize import Number
 
 TROUBLESHOOTING = "docs/troubleshooting.md"
+IN_PLACE = "."  # The `kept_in` of a result from before new files were moved under --out.
 LAUNCHER_RANK = -1  # In a failure that belongs to a framework's launcher and to no rank.
 
 Verdict = Literal[
     "pass", "mismatch", "not_compiled", "error", "timeout", "inconclusive", "unsupported"
 ]
+# What kept a script from changing the user's files. Only older result files have "python".
+Protection = Literal["overlay", "read_only", "landlock", "none", "python"]
 Kind = Literal["loss", "gradient", "update", "buffer", "replica"]  # In the order of a step.
 
 
@@ -56,6 +59,8 @@ class Obstacle(StrEnum):
     UNINITIALISED = auto()
     STILL_RECOMPILING = auto()
     NEEDS_GPU = auto()  # Its verdict is unsupported.
+    WRITE_REFUSED = auto()
+    NEEDS_NETWORK = auto()
 
 
 class Note(StrEnum):
@@ -207,10 +212,19 @@ class CheckWarning:
 
 @dataclass(frozen=True)
 class Files:
-    protection: Literal["overlay", "python"]
-    created: list[str]  # By the run as written. They stay.
+    protection: Protection
+    created: list[str]  # The new files of the compiled run.
     spared: list[str]  # It tried to change or remove these.
-    dropped: list[str] = field(default_factory=list)  # New, but made from stand-in gradients.
+    dropped: list[str] = field(default_factory=list)  # New, but made from substitute gradients.
+    kept_in: str | None = None  # The folder that now has the new files. None if they are gone.
+    refused: list[str] = field(default_factory=list)  # Writes that could not be redirected.
+
+
+@dataclass(frozen=True)
+class Network:
+    allowed: bool
+    downloaded_from: list[str] = field(default_factory=list)
+    stopped: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -295,6 +309,7 @@ class ResultData:
     warnings: list[CheckWarning] = field(default_factory=list)
     # These are a script's.
     files: Files | None = None
+    network: Network | None = None
     cause: Cause | None = None
     command: list[str] | None = None  # What a user would type to run it without the check.
     arguments: list[str] | None = None

@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from ..core import torch_private
+from ..core import scratch, torch_private
 from ..core.results import Failure
-from . import failures, scratch
+from . import failures
 from . import rank as rank_module
 from .command import CommandWatch
 from .hosted_watch import HostedWatch
@@ -127,15 +127,15 @@ class Agent:
             context.close()
             _reap()
 
-    def _run_under_overlay(self, directory: LaunchDirectory, request: Request) -> Outcome:
-        """In a child, because a process cannot leave a user namespace."""
-        assert request.overlay is not None
+    def _run_in_sandbox(self, directory: LaunchDirectory, request: Request) -> Outcome:
+        """In a child, because a process can never leave the sandbox again."""
+        assert request.layer is not None
         agent = os.getpid()
         if (child := os.fork()) == 0:
             try:
                 die_with_parent()
                 adopt_orphans()
-                request.overlay.enter()
+                request.layer.enter()
                 directory.put("ending", Agent(agent, self.owner)._run(directory, request))
             except BaseException:
                 traceback.print_exc()
@@ -148,11 +148,13 @@ class Agent:
         finally:
             stop_descendants(psutil.Process())
             _reap()
+        if directory.has("stop") and not directory.has("ending"):  # It could not be contained.
+            return Outcome()
         return directory.get("ending")
 
     def _launch(self, directory: LaunchDirectory) -> None:
         request = directory.get("request")
-        run = self._run_under_overlay if request.overlay else self._run
+        run = self._run_in_sandbox if request.layer else self._run
         directory.put("outcome", run(directory, request))
 
     def serve(self) -> None:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from ..sandbox.adapters import free_shared_memory
 from . import rank as rank_module
 from . import worker
 from .protocol import LaunchDirectory
@@ -74,6 +75,7 @@ class Attachment:
         for child in psutil.Process().children(recursive=True):
             with suppress(psutil.Error):
                 child.kill()
+        free_shared_memory()
         os.kill(os.getpid(), signal.SIGKILL)
 
     def fail(self, error: BaseException) -> None:

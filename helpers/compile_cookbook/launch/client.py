@@ -19,13 +19,15 @@ from typing import Any, Self
 import cloudpickle
 import psutil
 
+from ..core import scratch
+from ..core.interrupts import uninterrupted
 from ..core.paths import portable, users_line
 from ..core.results import Failure
 from ..core.settings import Settings
-from . import network, scratch
+from ..sandbox.layer import Layer
+from . import network
 from .environment import first_gpus, for_ranks
 from .hosted import Launch, host
-from .overlay import Overlay
 from .processes import stop_descendants
 from .protocol import Command, LaunchDirectory, Outcome, Request, python_code
 from .task import Task
@@ -61,12 +63,12 @@ class _AgentProcess:
         self.log.seek(0)
         return self.log.read().decode(errors="replace")[-2000:]
 
+    @uninterrupted()
     def stop(self) -> None:
+        """The agent keeps running until the end, so it cleans up if this process is killed."""
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
-                agent = psutil.Process(self.process.pid)
-                agent.suspend()  # So that it starts nothing new.
-                stop_descendants(agent)
+                stop_descendants(psutil.Process(self.process.pid))
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()
@@ -79,15 +81,15 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 
 @atexit.register
+@uninterrupted()
 def stop_idle_agents() -> None:
     with _idle_lock:
         while _idle:
             _idle.pop().stop()
 
 
-def _acquire(arguments: list[str], use_gpus: bool, remote: bool) -> _AgentProcess:
+def _acquire(arguments: list[str], environment: dict[str, str]) -> _AgentProcess:
     """An agent that started under today's environment, since torch reads much of it at import."""
-    environment = for_ranks(use_gpus=use_gpus, remote=remote)
     with _idle_lock:
         for agent in [
             one for one in _idle if (one.environment, one.arguments) == (environment, arguments)
@@ -178,6 +180,7 @@ class Launcher:
     CPU ranks are forked from an agent that has imported torch and the modules in `preload`, and
     done nothing else. With `use_gpus` or `new_interpreters`, each rank is a new Python process.
     `remote` is for ranks on an existing Ray cluster. `within` holds the scratch directory.
+    `library` is the sandbox's, which the agent must have loaded to run anything in a `Layer`.
     """
 
     def __init__(
@@ -188,8 +191,9 @@ class Launcher:
         preload: Sequence[str] = (),
         remote: bool = False,
         within: Path | None = None,
+        library: Path | None = None,
     ) -> None:
-        self._within = within
+        self._within, self._library = within, library
         self._fork = sys.platform == "linux" and not (use_gpus or new_interpreters)
         self._use_gpus, self._remote = use_gpus, remote
         self._agent_arguments = ["preload", *preload] if self._fork else ["plain"]
@@ -198,8 +202,9 @@ class Launcher:
         self.scratch = scratch.make(self._within)
         return self
 
+    @uninterrupted()
     def __exit__(self, *_: object) -> None:
-        scratch.remove(self.scratch)
+        scratch.remove_with_memory(self.scratch)
 
     def start(
         self,
@@ -237,13 +242,11 @@ class Launcher:
         *,
         deadline: float,
         on_status: Callable[[str], None],
-        overlay: Overlay | None,
+        layer: Layer,
     ) -> Outcome:
         """Its ranks must find their own way to `directory`."""
         timeout = deadline - time.time()
-        request = Request(
-            0, 0, timeout, False, 1, deadline=deadline, command=command, overlay=overlay
-        )
+        request = Request(0, 0, timeout, False, 1, deadline=deadline, command=command, layer=layer)
         return Running(self._agent(), directory, request).wait(on_status)
 
     def run_hosted(
@@ -288,4 +291,8 @@ class Launcher:
         return directory
 
     def _agent(self) -> _AgentProcess:
-        return _acquire(self._agent_arguments, self._use_gpus, self._remote)
+        environment = for_ranks(use_gpus=self._use_gpus, remote=self._remote)
+        if self._library:
+            libraries = [environment.get("LD_PRELOAD"), str(self._library)]
+            environment["LD_PRELOAD"] = ":".join(filter(None, libraries))
+        return _acquire(self._agent_arguments, environment)

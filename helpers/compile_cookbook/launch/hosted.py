@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.settings import Settings
-from . import network, nodes
+from . import network, nodes, ray_usage
 from .protocol import python_code
 from .task import Task
 from .worker import Worker
@@ -74,6 +74,7 @@ def host(start: Task, worker: Worker, settings: Settings) -> bool:
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     if local:
+        ray_usage.start_api_server_only_for_a_dashboard()
         # Ray's sockets go under this, and a socket's path is limited to about 100 bytes.
         os.environ["RAY_TMPDIR"] = f"/proc/{os.getpid()}/fd/{os.open(own.path, os.O_RDONLY)}"
         # Or Ray makes one, and leaves it in the home directory.

@@ -10,7 +10,7 @@ import struct
 
 from torch.distributed import TCPStore
 
-from . import namespaces
+from ..sandbox import namespaces
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..core.files import write_atomic
 from ..core.results import Failure
-from .overlay import Overlay
+from ..sandbox.layer import Layer
 
 LAUNCHER = "launcher"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -45,7 +45,7 @@ class Request:
     variables: Mapping[str, str] = field(default_factory=dict)  # More for the ranks' environment.
     poll_seconds: float = 0.02
     command: Command | None = None
-    overlay: Overlay | None = None  # For the ranks to run under.
+    layer: Layer | None = None  # The sandbox to run in.
     peer_stacks: bool = False  # When a rank fails, also say where the others were.
 
     def environment(self, rank: int, run_id: str) -> dict[str, str]:

@@ -7,8 +7,9 @@ from typing import Self
 from ..core import serialize
 from ..core.advice import AdviceData, Row
 from ..core.files import safe_stem, write_new
+from ..core.text import printable
 from ..core.timings import spread
-from . import cause, html, text
+from . import html, sandbox, text
 from .result import Result, save_with_page
 from .wording import count
 
@@ -32,7 +33,7 @@ class Advice(AdviceData):
         lines = [self.setup(), "", *text.aligned(self.table()), "", *self.remarks(), *self.change()]
         patch = f"\n\n{self.best.patch}\n" if self.best and self.best.patch else "\n"
         before, after = (textwrap.indent("\n".join(part), "  ") for part in (lines, self.ending()))
-        return f"{self}\n{before}{patch}{after}"
+        return printable(f"{self}\n{before}{patch}{after}")
 
     def setup(self) -> str:
         blocks = f"repeated blocks: {self.blocks}" if self.blocks else "no repeated block"
@@ -75,7 +76,8 @@ class Advice(AdviceData):
         return [f"First turn off the compile that happens at {places}."] if places else []
 
     def ending(self) -> list[str]:
-        files = [f"Files: {cause.files(self.files)} No new file was kept."] if self.files else []
+        lines = sandbox.lines(self.files, self.network)
+        files = [f"{label}: {sentences}" for label, sentences in lines.items()]
         return [*([self.payoff(self.best)] if self.best else []), *files]
 
     def payoff(self, row: Row) -> str:
@@ -107,7 +109,7 @@ class Advice(AdviceData):
         write_new(path.with_suffix(".html"), html.render("advice.html", result=self).encode())
         if self.best and self.best.patch:
             patch = "\n".join([*self._removal(), self.best.patch])
-            write_new(path.with_suffix(".patch"), patch.encode())
+            write_new(path.with_suffix(".patch"), patch.encode(errors="surrogateescape"))
 
 
 def _cells(row: Row) -> list[str]:

@@ -4,8 +4,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from ..core.results import Cause, Failure, Files, RankFacts, ResultData
-from .wording import count, some
+from ..core.results import Cause, Failure, RankFacts, ResultData
+from .wording import count
 
 
 def _module(cause: Cause) -> str:
@@ -54,21 +54,6 @@ def whereabouts(failures: Sequence[Failure], ranks: Sequence[RankFacts]) -> str:
 
 def out_of_step(message: str) -> str:
     return f'The ranks fell out of step in their collectives ("{message}").'
-
-
-def files(found: Files) -> str:
-    text = "an overlay mount kept existing files unchanged."
-    if found.protection == "python":
-        text = (
-            "no overlay mount could be used where the script writes, so existing files were "
-            "protected from Python's own writes, torch.save and safetensors, and not from other "
-            "native code or programs."
-        )
-    if found.spared:
-        text += f" The script would have changed or removed {some(found.spared)}."
-    if found.dropped:
-        text += f" Not kept, since no real gradients made them: {some(found.dropped)}."
-    return f"{text} New and kept: {some(found.created, 20)}." if found.created else text
 
 
 def upstream_report(result: ResultData) -> str:

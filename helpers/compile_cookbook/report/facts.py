@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..core.results import RankFacts, ResultData
-from . import cause
+from . import cause, sandbox
 from .wording import count
 
 
@@ -94,7 +94,7 @@ def warnings(result: ResultData) -> list[tuple[str, str]]:
 
 
 def files(result: ResultData) -> dict[str, str]:
-    return {"Files": cause.files(result.files)} if result.files else {}
+    return sandbox.lines(result.files, result.network)
 
 
 def labelled_lines(result: ResultData) -> list[tuple[str, str]]:

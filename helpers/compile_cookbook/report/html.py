@@ -6,14 +6,15 @@ Text takes the page's colour, and lines and backgrounds are translucent grey.
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from ..core.text import printable
 from . import cause, facts, plot, timing_plots, timing_tables
 
 
 def _inert(value: object) -> Markup:
     """Jupyter would typeset what stands between two dollar signs."""
-    return (
-        value if isinstance(value, Markup) else escape(value).replace("$", Markup("<span>$</span>"))
-    )
+    if isinstance(value, Markup):
+        return value
+    return escape(printable(str(value))).replace("$", Markup("<span>$</span>"))
 
 
 _templates = Environment(

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..core.files import write_atomic
+from ..core.text import printable
 
 # Set by `compile-cookbook run`, which shows the contents of this file in the terminal.
 PROGRESS_FILE = "COMPILE_COOKBOOK_PROGRESS_FILE"
@@ -25,6 +26,12 @@ def show(value: object) -> None:
         from IPython.display import display
 
         display(value)
+
+
+def announce(line: str) -> None:
+    """Print a line that stays, where nobody sees the one that changes, as in a CI job's log."""
+    if not (os.environ.get(PROGRESS_FILE) or in_notebook() or sys.stderr.isatty()):
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def _writer() -> Callable[[str], object]:
@@ -53,7 +60,7 @@ def progress(name: str) -> Iterator[Callable[[str], None]]:
     def update(status: str) -> None:
         nonlocal shown
         if (line := f"{name}, {status} ({time.monotonic() - started:.0f} s)") != shown:
-            write(shown := line)
+            write(printable(shown := line))
 
     try:
         yield update

@@ -11,6 +11,7 @@ from ..core.files import safe_stem, write_new
 from ..core.recording import Conditions
 from ..core.results import Note, Remark, ResultData
 from ..core.settings import Settings
+from ..core.text import printable
 from ..core.timings import FOLDER, TimingData
 from ..judge.decide import Decision, Evidence, worst_by_step
 from . import facts, html, text, wording
@@ -23,7 +24,7 @@ class Result(ResultData):
     """One check. It displays as a report, and `print` gives `name: verdict`."""
 
     def __str__(self) -> str:
-        return f"{self.name}: {facts.outcome(self)}"
+        return f"{printable(self.name)}: {facts.outcome(self)}"
 
     def __repr__(self) -> str:
         return text.result(self)
@@ -56,9 +57,9 @@ class Result(ResultData):
     def to_json(self) -> str:
         return serialize.dumps(self, exclude={"returned", "logs"})
 
-    def save(self, directory: Path) -> Path:
+    def save(self, directory: Path, stem: str | None = None) -> Path:
         """Write the JSON under a name that no other result has, and the logs beside it."""
-        path = _save(self, directory)
+        path = _save(self, directory, stem)
         for label, log in self.logs.items():
             if log:
                 (directory / "logs").mkdir(exist_ok=True)
@@ -90,16 +91,16 @@ class Timing(TimingData):
         return serialize.load(cls, path, "a timing")
 
 
-def _save(found: Result | Timing, directory: Path) -> Path:
+def _save(found: Result | Timing, directory: Path, stem: str | None = None) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
-    stem = safe_stem(f"{found.recipe}.{found.name}")
+    stem = stem or safe_stem(f"{found.recipe}.{found.name}")
     return write_new(directory / f"{stem}.json", found.to_json().encode())
 
 
-def save_with_page(result: Result, directory: Path) -> None:
+def save_with_page(result: Result, directory: Path, stem: str | None = None) -> None:
     """The JSON and the logs, and beside them the report as a page of its own."""
     page = html.render("page.html", result=result, alone=True)
-    write_new(result.save(directory).with_suffix(".html"), page.encode())
+    write_new(result.save(directory, stem).with_suffix(".html"), page.encode())
 
 
 def new_result(settings: Settings, **values: Any) -> Result:

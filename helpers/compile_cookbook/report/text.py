@@ -3,6 +3,7 @@
 import textwrap
 
 from ..core.results import ResultData
+from ..core.text import printable
 from ..core.timings import TimingData
 from . import cause, facts, timing_tables
 
@@ -40,7 +41,7 @@ def result(result: ResultData) -> str:
         lines += ["For a report to PyTorch:", block]
     advice = [*facts.advice(result).items(), *facts.warnings(result)]
     lines += [f"{label}: {text}" for label, text in advice]
-    return f"{result}\n" + textwrap.indent("\n".join(lines), "  ")
+    return f"{result}\n" + textwrap.indent(printable("\n".join(lines)), "  ")
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

@@ -128,6 +128,16 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
         f"The script's first run went well, and later ones failed with compile and without. "
         f"The second {what_happened(failure)}."
     ),
+    Obstacle.WRITE_REFUSED: lambda files, failure: (
+        f"The check refused a write to {some(files)}, and then {failure.who} "
+        f"{what_happened(failure)}. The code that writes there bypasses the C library, as a "
+        f"statically linked program does, so the check could not redirect it. Leave that step out "
+        f"for the check, or pass --allow-writes to let it change your files."
+    ),
+    Obstacle.NEEDS_NETWORK: lambda stopped, failure: (
+        f"The check stopped {some(stopped)}, and then {failure.who} {what_happened(failure)}. If "
+        f"the job needs the network, pass --allow-network. It will then send in each of its runs."
+    ),
     Obstacle.TOO_FEW_STEPS: "Rank {rank} recorded {recorded} of {steps} steps; call "
     "job.record(model, loss) after every optimizer step.",
     Obstacle.NO_STEP: "No optimizer step was seen on every rank{where}: the script ended without "

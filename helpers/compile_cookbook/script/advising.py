@@ -53,7 +53,7 @@ def _try(runs: Runs, machine: Machine, order: Order | None, rounds: int) -> tupl
     name = order.name if order else "as written"
     runs.try_order(name, order)
     timed = runs.timed(rounds, compiled=True) if rounds else None
-    result = replace(judge_runs(runs, machine, narrow=False, keep_files=False), recipe="advise")
+    result = replace(judge_runs(runs, machine, narrow=False), recipe="advise")
     row = Row(name, result.verdict, result.reason, [found.message for found in result.warnings])
     if result.verdict == "pass":
         row.prefixed_keys = any("OptimizedModule" in facts.nesting for facts in result.ranks)
@@ -79,8 +79,8 @@ def _inquire(request: ScriptRequest, new_interpreters: bool) -> Advice | Result:
     with open_runs(request, machine, new_interpreters, survey=True) as runs:
         control = runs.control()
         if control.failures or not control.steps:
-            result = judge_runs(runs, machine, narrow=False, keep_files=False)
-            return replace(result, files=runs.keep_files(new_files=False))
+            result = judge_runs(runs, machine, narrow=False)
+            return replace(result, files=runs.files(keep=False), network=runs.sandbox.network())
         survey: Survey = control.surveys[0]
         stack = control.compilations[0].stack
         orders: list[Order | None] = [*candidates(stack, survey, backend)]
@@ -94,7 +94,7 @@ def _inquire(request: ScriptRequest, new_interpreters: bool) -> Advice | Result:
             run = runs.timed(0, compiled=False)
             eager, rounds = _with_times(eager, run), _rounds(run)
         rows, results = zip(*(_try(runs, machine, order, rounds) for order in orders), strict=True)
-        files = runs.keep_files(new_files=False)
+        files, network = runs.files(keep=False), runs.sandbox.network()
     first, best = results[0], choose([*rows])
     return Advice(
         name=request.name,
@@ -111,5 +111,6 @@ def _inquire(request: ScriptRequest, new_interpreters: bool) -> Advice | Result:
         advised=best.name if best else None,
         own_compiles=[*survey.own_compiles],
         files=files,
+        network=network,
         seconds=round(time.monotonic() - started, 1),
     ).with_results([*results])

@@ -18,7 +18,9 @@ from ..report import cause
 from ..report.progress import progress
 from ..report.result import Result, new_result, save_with_page, with_notes, with_verdict
 from ..report.warnings import warning
+from ..sandbox.protection import Options, library_for, open_sandbox
 from .inquiry import investigate
+from .journal import Journal
 from .narrowing import Diagnosis, diagnose
 from .request import STEPS, TIMEOUT, WORLD_SIZE, ScriptRequest
 from .runs import Runs
@@ -36,18 +38,26 @@ def check_script(
     command: bool = False,
     device: str | None = None,
     out: str | os.PathLike[str] | None = None,
+    allow_writes: bool = False,
+    allow_network: bool = False,
 ) -> Result:
     """Run an unmodified training script as torchrun would, without compile and as written.
 
     With `module`, `script` is a module, as for `torchrun -m`. With `command`, it is a program
     that starts its own ranks. `device="cpu"` runs a script that was written for CUDA on CPUs.
 
-    It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. Existing
-    files are protected. `out` is a folder for the JSON, an HTML report and the logs. A request that
-    cannot be run raises UsageError, and anything else is in the result's `verdict` and `warnings`.
+    It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. `out` is
+    a folder for the JSON, an HTML report, the logs and the new files of the compiled run.
+
+    The job changes none of your files, and sends nothing. `allow_network` lets it send, and
+    `allow_writes` runs it even where its writes cannot be contained.
+
+    A request that cannot be run raises UsageError. Anything else is in the result's `verdict` and
+    `warnings`.
     """
     how: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
     how |= {"world_size": world_size, "steps": steps, "timeout": timeout}
+    how |= {"allow_writes": allow_writes, "allow_network": allow_network}
     return run_request(ScriptRequest.of(script, args, **how))
 
 
@@ -56,9 +66,10 @@ def run_request(
 ) -> Result:
     machine = Machine.detect()
     with open_runs(request, machine, new_interpreters) as runs:
-        result = judge_runs(runs, machine, narrow=narrow, keep_files=True)
-    if request.out:
-        save_with_page(result, request.out)
+        result = judge_runs(runs, machine, narrow=narrow)
+        result = replace(result, files=runs.files(keep=True), network=runs.sandbox.network())
+    if request.out:  # The journal has written the logs.
+        save_with_page(replace(result, logs={}), request.out, runs.journal.stem)
     return result
 
 
@@ -68,22 +79,29 @@ def open_runs(
 ) -> Iterator[Runs]:
     machine.require_carry(1 if request.form == "command" else request.settings.world_size)
     use_gpus = new_interpreters and not request.rehearse  # The script picks its own device.
+    is_command = request.form == "command"
+    options = Options(request.path, is_command, request.allow_writes, request.allow_network)
+    library = library_for(options)
+    journal = Journal(request.name, "advise" if survey else "check", request.out)
     with (
         Launcher(
-            use_gpus=use_gpus, new_interpreters=new_interpreters, preload=[__name__]
+            use_gpus=use_gpus,
+            new_interpreters=new_interpreters,
+            preload=[__name__],
+            library=library,
         ) as launcher,
+        open_sandbox(options, library, launcher.scratch) as sandbox,
         progress(request.name) as on_status,
     ):
-        yield Runs(request, launcher, machine.cores, on_status, survey)
+        yield Runs(request, launcher, sandbox, journal, machine.cores, on_status, survey)
 
 
-def judge_runs(runs: Runs, machine: Machine, *, narrow: bool, keep_files: bool) -> Result:
+def judge_runs(runs: Runs, machine: Machine, *, narrow: bool) -> Result:
     started, request, settings = time.monotonic(), runs.asked, runs.asked.settings
     found = second_opinions(runs, investigate(runs))
     evidence = found.evidence
     diagnosis = diagnose(runs, found, further_runs=narrow, has_gpus=bool(machine.gpus))
     warnings = find_warnings(diagnosis.decision, evidence, _with_plain_names(runs, evidence))
-    files = runs.keep_files() if keep_files else None
     described = _described(request, evidence, machine)
     result = with_verdict(described, diagnosis.decision, evidence, settings.timeout)
     how = [Note.REHEARSAL] * request.rehearse + [Note.OWN_RANKS] * (runs.request != request)
@@ -93,7 +111,6 @@ def judge_runs(runs: Runs, machine: Machine, *, narrow: bool, keep_files: bool) 
     result = replace(
         _with_diagnosis(result, diagnosis, evidence),
         warnings=list(map(warning, warnings)),
-        files=files,
         command=runs.request.launch_line,
         seconds=round(time.monotonic() - started, 1),
         logs=runs.logs,

@@ -8,14 +8,7 @@ from ..launch.client import Launcher
 from ..launch.protocol import Command, LaunchDirectory, Outcome
 from .attach.plan import PARENT, Plan
 from .rank import run_on_rank
-from .request import ScriptRequest, search_path
-
-# These start processes through a daemon or on other nodes, where an overlay does not reach.
-_REMOTE = {"srun", "salloc", "ssh", "pdsh"}
-
-
-def stays_on_this_machine(request: ScriptRequest) -> bool:
-    return request.form != "command" or request.path.name not in _REMOTE
+from .request import search_path
 
 
 def _threads(world_size: int, cores: int) -> int:
@@ -27,7 +20,7 @@ def _threads(world_size: int, cores: int) -> int:
 def _command(plan: Plan) -> Command:
     """In the user's own environment, which a scheduler's variables are a part of."""
     defaults = {"PYTHONHASHSEED": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-    environment = defaults | dict(os.environ) | plan.variables(os.environ)
+    environment = defaults | dict(os.environ) | plan.variables(os.environ) | plan.layer.variables()
     environment |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1"}
     environment |= {"CUDA_VISIBLE_DEVICES": ""} if plan.request.rehearse else {}
     environment.pop(PARENT, None)
@@ -35,14 +28,13 @@ def _command(plan: Plan) -> Command:
 
 
 def launch(
-    plan: Plan, launcher: Launcher, *, cores: int, overlay: bool, on_status: Callable[[str], None]
+    plan: Plan, launcher: Launcher, *, cores: int, on_status: Callable[[str], None]
 ) -> Outcome:
     plan.write()
     settings, directory = plan.request.settings, LaunchDirectory(plan.launch)
-    mounts = plan.layer.overlay if overlay else None
     if plan.request.form == "command":
         return launcher.run_command(
-            _command(plan), directory, deadline=plan.deadline, on_status=on_status, overlay=mounts
+            _command(plan), directory, deadline=plan.deadline, on_status=on_status, layer=plan.layer
         )
     return launcher.run(
         partial(run_on_rank, plan),
@@ -52,6 +44,6 @@ def launch(
         threads=_threads(settings.world_size, cores),
         on_status=on_status,
         fixed_hashes="PYTHONHASHSEED" not in os.environ,
-        overlay=mounts,
+        layer=plan.layer,
         peer_stacks=True,
     )

@@ -1,5 +1,6 @@
 """The further runs that `diagnose` asks for, and the diagnosis that they lead to."""
 
+import re
 from dataclasses import dataclass, replace
 
 from ..core.recording import Change, Recording
@@ -8,8 +9,14 @@ from ..diagnose import faults, gpus
 from ..diagnose.faults import Fault
 from ..diagnose.narrow import narrow
 from ..judge.decide import Decision, Evidence, decide
+from ..sandbox.protection import Interference
 from .inquiry import Findings, compare
 from .runs import Runs
+
+_ABOUT_A_FILE = re.compile("permission denied|read-only file system|CalledProcessError", re.I)
+_ABOUT_THE_NETWORK = re.compile(
+    r'File "(urllib|http|requests|aiohttp|botocore|huggingface_hub)|Network is unreachable'
+)
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,32 @@ def _for_lack_of_a_gpu(decision: Decision, rehearsed: bool) -> Diagnosis | None:
     return None
 
 
+def _because_of_the_sandbox(decision: Decision, found: Interference) -> Diagnosis | None:
+    """A job that failed after the sandbox interfered may be fine in a plain launch.
+
+    If only the compiled run failed, its own error must point at the sandbox.
+    """
+    failure = decision.failures[0]
+    text = f"{failure.summary}\n{failure.story}"
+    fails_anyway = decision.without_compile_too is not False
+    if found.refused and (fails_anyway or _ABOUT_A_FILE.search(text)):
+        obstacle = Remark(Obstacle.WRITE_REFUSED, files=found.refused, failure=failure)
+    elif found.stopped and (fails_anyway or _ABOUT_THE_NETWORK.search(text)):
+        obstacle = Remark(Obstacle.NEEDS_NETWORK, stopped=found.stopped, failure=failure)
+    else:
+        return None
+    return Diagnosis(Decision("inconclusive", obstacle=obstacle))
+
+
 def diagnose(runs: Runs, found: Findings, *, further_runs: bool, has_gpus: bool) -> Diagnosis:
     decision, rehearsed = decide(evidence := found.evidence), runs.request.rehearse
     without_gpus = decision.verdict == "error" and (rehearsed or not has_gpus)
     if without_gpus and (lack := _for_lack_of_a_gpu(decision, rehearsed)):
         return lack
+    if decision.failures and (
+        blocked := _because_of_the_sandbox(decision, runs.sandbox.in_failed_runs)
+    ):
+        return blocked
     if not (rehearsed or has_gpus) and any(map(gpus.mentions_a_gpu, runs.last_output[:1])):
         return Diagnosis(decision, faults.NO_GPU)
     fault = found.fault or faults.recognise(decision, evidence, same_forward=found.same_forward)

@@ -23,7 +23,6 @@ import torch.distributed as dist
 from ..core.seeding import numpy_random_state
 from .attach.children import around_process_group, starts_its_own_ranks
 from .attach.plan import PARENT, Plan
-from .files import patches
 
 _LAUNCHER = re.compile(
     r"(.*/)?(torchrun|accelerate|deepspeed|ds|ray)|torch\.distributed\.(run|launch)"
@@ -107,7 +106,6 @@ def _watch_as_candidate(plan: Plan) -> None:
 
 def attach(folder: Path) -> None:
     plan: Plan = pickle.loads((folder / "plan").read_bytes())
-    patches.install_for_torch()
     parent, program = os.environ.get(PARENT), _program()
     if _HELPER.fullmatch(program):
         return

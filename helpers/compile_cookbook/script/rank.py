@@ -23,13 +23,13 @@ from ..observe.hooks import OptimizerHooks
 from ..observe.probes import Probes
 from ..observe.recorder import Recorder
 from ..reference import rounding
+from ..sandbox import adapters
 from . import changes, rehearsal
 from .advise.apply import apply_order
 from .advise.survey import Surveyor
 from .advise.timer import Timer
 from .attach.children import watch_children
 from .attach.plan import Plan
-from .files import patches
 from .stopping import Stopper
 
 
@@ -110,8 +110,8 @@ def install_observer(
 
 def run_on_rank(plan: Plan) -> None:
     """In a process that the check itself has started, as torchrun would."""
-    patches.install(plan.layer.view(), alone=not plan.layer.overlay.layers())
-    patches.install_for_torch()
+    layer = plan.layer
+    adapters.install(layer.directory, layer.stop, copies_mapped_files=layer.copies_mapped_files)
     script_ended, request = install_observer(plan), plan.request
     watch_children(plan)
     seed(own_rank())

@@ -90,6 +90,8 @@ class ScriptRequest:
     out: Path | None = None
     form: Form = "script"
     rehearse: bool = False  # CUDA is played by the CPU.
+    allow_writes: bool = False
+    allow_network: bool = False
 
     @classmethod
     def of(
@@ -101,6 +103,8 @@ class ScriptRequest:
         command: bool = False,
         device: str | None = None,
         out: str | os.PathLike[str] | None = None,
+        allow_writes: bool = False,
+        allow_network: bool = False,
         **parameters: object,
     ) -> Self:
         if isinstance(args, str | bytes):
@@ -115,7 +119,8 @@ class ScriptRequest:
         form: Form = "command" if command else "module" if module else "script"
         path = _program(*argv) if command else _module(argv[0]) if module else None
         folder = None if out is None else writable_directory("--out", os.fspath(out))
-        return cls(path or _script(argv[0], argv[1:]), argv, settings, folder, form, bool(device))
+        path = path or _script(argv[0], argv[1:])
+        return cls(path, argv, settings, folder, form, bool(device), allow_writes, allow_network)
 
     @property
     def name(self) -> str:
@@ -132,13 +137,6 @@ class ScriptRequest:
         torchrun = ["torchrun", f"--nproc-per-node={self.settings.world_size}"]
         before = {"command": [], "module": [*torchrun, "-m"], "script": torchrun}
         return [*before[self.form], *self.argv]
-
-    @property
-    def runs_a_shell(self) -> bool:
-        with self.path.open("rb") as file:
-            return bool(
-                re.fullmatch("(ba|da|z)?sh", self.path.name) or _SHELL.match(file.read(100))
-            )
 
     def as_command(self) -> Self:
         python = ["python", "-m"] if self.form == "module" else ["python"]

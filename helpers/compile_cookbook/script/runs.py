@@ -1,7 +1,5 @@
 """The runs of one check: launching each, and reading back what its ranks recorded."""
 
-import errno
-import os
 import re
 import tempfile
 import time
@@ -9,8 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ..core import scratch
 from ..core.errors import NoRoom, UsageError
+from ..core.files import make_new_directory
 from ..core.orders import Order, Survey, Times
+from ..core.paths import portable
 from ..core.recording import Event, Recording, RunSpec
 from ..core.results import LAUNCHER_RANK, Failure, Files
 from ..core.sightings import Audit, Compilation
@@ -18,10 +19,12 @@ from ..core.store import Part, Store
 from ..launch.client import Launcher
 from ..launch.failures import last_output
 from ..launch.protocol import Outcome
+from ..sandbox.protection import Ending, Sandbox
+from ..sandbox.written import Written, move_new_files
 from .attach.plan import Plan
 from .failures import for_its_author
-from .files.protection import Layer, Protection
-from .launching import launch, stays_on_this_machine
+from .journal import Journal
+from .launching import launch
 from .request import ScriptRequest
 
 
@@ -32,6 +35,8 @@ class Runs:
         self,
         request: ScriptRequest,
         launcher: Launcher,
+        sandbox: Sandbox,
+        journal: Journal,
         cores: int,
         on_status: Callable[[str], None],
         survey: bool = False,
@@ -43,10 +48,9 @@ class Runs:
         self._launcher, self._cores, self._on_status = launcher, cores, on_status
         self._control, self._world_size = RunSpec(""), 1
         self._made: dict[RunSpec, Recording] = {}
-        self._protection = Protection(launcher.scratch, request.path)
-        self._overlay = stays_on_this_machine(request)
-        self._files = Files("python", [], [])
-        self._kept: tuple[Layer, bool] | None = None  # And whether real gradients made its files.
+        self.sandbox, self.journal = sandbox, journal
+        self._written, self._has_real_gradients = Written(), True  # By the first compiled run.
+        self._has_written = False
         self._survey, self._controls = survey, dict[RunSpec, tuple[RunSpec, Recording]]()
         self._order: dict[str, Any] = {}  # What `try_order` changes in every compiled run.
         self._order_name = ""
@@ -61,23 +65,13 @@ class Runs:
 
     def _new_control(self, asked: RunSpec) -> Recording:
         spec = self._named("without compile", asked)
-        (recording, layer), self._control = self._record("without compile", spec), spec
-        # Without root, an overlay cannot copy up a file that has another owner or group.
-        refused = any(os.strerror(errno.EOVERFLOW) in f.story for f in recording.failures)
+        recording, self._control = self._record("without compile", spec), spec
         if Event.STARTS_RANKS in recording.events and self.request.form != "command":
             self.request = self.request.as_command()
         elif Event.STARTS_RANKS in recording.events and not spec.grouped_only:
             asked = replace(asked, grouped_only=True)  # It took a step before it started them.
-        elif layer.was_left() and self.request.runs_a_shell:
-            raise UsageError(
-                "The shell script starts processes on other nodes or through a daemon, where no "
-                "overlay mount reaches, and without one its own rm or > would change your files. "
-                "Give --command the line of it that launches the job."
-            )
-        elif self._overlay and (refused or layer.was_left()):
-            self._overlay = False
         else:
-            self._world_size, self._files = len(recording.ranks), Files(layer.protection(), [], [])
+            self._world_size = len(recording.ranks)
             return recording
         self.last_output = []
         return self._new_control(asked)
@@ -89,7 +83,7 @@ class Runs:
 
     def timed(self, rounds: int, *, compiled: bool) -> Recording:
         spec = RunSpec("", compiled, grouped_only=self._control.grouped_only, timed_rounds=rounds)
-        return self._record("timing", self._named("timing", replace(spec, **self._order)))[0]
+        return self._record("timing", self._named("timing", replace(spec, **self._order)))
 
     def as_written(self) -> Recording:
         return self.following("as written", compiled=True, until_settled=True)
@@ -99,47 +93,75 @@ class Runs:
         spec = replace(replace(spec, audit=False, survey=False), **changes)
         spec = replace(spec, **self._order) if spec.compiled else spec
         if spec not in self._made:
-            self._made[spec], _ = self._record(label, self._named(label, spec))
+            self._made[spec] = self._record(label, self._named(label, spec))
         return self._made[spec]
 
-    def keep_files(self, *, new_files: bool = True) -> Files:
-        """Leave the new files of the run as written, and say how the others were protected."""
-        if not self._kept:
-            return self._files
-        files = self._kept[0].keep(new_files=new_files and self._kept[1])
-        return files if new_files else replace(files, dropped=[])
+    def files(self, *, keep: bool) -> Files:
+        """What the compiled run wrote. With `keep`, its new files are moved under `--out`."""
+        written, out, kept_in = self._written, self.asked.out, None
+        new = sorted(
+            portable(str(path)) + "/" * copy.is_dir() for path, copy in written.new.items()
+        )
+        if keep and out and new and self._has_real_gradients:
+            folder = make_new_directory(out / f"{self.journal.stem}.files")
+            move_new_files(written, self.sandbox.cwd, folder)
+            kept_in = portable(str(folder))
+        is_dropped = keep and out and not self._has_real_gradients
+        return Files(
+            protection=self.sandbox.protection,
+            created=[] if is_dropped else new,
+            spared=sorted(portable(str(path)) for path in written.changed),
+            dropped=new if is_dropped else [],
+            kept_in=kept_in,
+            refused=self.sandbox.in_any_run.refused,
+        )
 
     def _named(self, label: str, spec: RunSpec) -> RunSpec:
         self.count += 1
         return replace(spec, name=f"run{self.count}-{label.replace(' ', '-')}")
 
-    def _record(self, label: str, spec: RunSpec) -> tuple[Recording, Layer]:
-        launcher, layer = self._launcher, self._protection.layer(spec.name)
-        store, deadline = (
-            Store(launcher.scratch, spec.name),
-            time.time() + self.request.settings.timeout,
-        )
-        plan = Plan(self.request, spec, store, layer, launcher.new_directory().path, deadline)
-        try:
-            outcome = launch(
-                plan,
-                launcher,
-                cores=self._cores,
-                overlay=self._overlay,
-                on_status=lambda status: self._on_status(f"{self._order_name}{label}: {status}"),
-            )
-        finally:
-            layer.set_aside()
-        _refuse_what_cannot_run(plan, outcome)
+    def _record(self, label: str, spec: RunSpec) -> Recording:
+        plan, outcome, written = self._launch(label, spec)
+        while written is None:  # The sandbox has changed, and the same run must be made again.
+            plan.layer.discard()
+            scratch.remove(plan.store.directory)
+            plan, outcome, written = self._launch(f"{label}, again in another sandbox", spec)
         self.logs |= {f"{spec.name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
         self.logs |= {f"{spec.name}-command": outcome.launcher_log} if outcome.launcher_log else {}
-        if spec.until_settled and not self._kept:
-            self._kept = layer, Event.SKETCHED not in store.events()
+        if spec.until_settled and not self._has_written:
+            self._written, self._has_written = written, True
+            self._has_real_gradients = Event.SKETCHED not in plan.store.events()
         else:
-            layer.discard()
+            plan.layer.discard()
         return self._read(
-            store, outcome, self._world_size if spec.follow else len(outcome.logs)
-        ), layer
+            plan.store, outcome, self._world_size if spec.follow else len(outcome.logs)
+        )
+
+    def _launch(self, label: str, spec: RunSpec) -> tuple[Plan, Outcome, Written | None]:
+        launcher, directory = self._launcher, self._launcher.new_directory()
+        layer = self.sandbox.new_layer(directory.path.name, directory.file("stop"))
+        store = Store(launcher.scratch, spec.name)
+        deadline = time.time() + self.request.settings.timeout
+        plan = Plan(self.request, spec, store, layer, directory.path, deadline)
+
+        def on_status(status: str) -> None:
+            self._on_status(f"{self._order_name}{label}: {status}")
+            self.journal.copy_logs()
+
+        self.journal.start_run(self.count, f"{self._order_name}{label}", spec.name, directory)
+        try:
+            outcome = launch(plan, launcher, cores=self._cores, on_status=on_status)
+        finally:
+            self.journal.copy_logs(now=True)
+        _refuse_what_cannot_run(plan, outcome)
+        errors = (f"{failure.summary}\n{failure.story}" for failure in outcome.failures)
+        ending = Ending(
+            output="\n".join([*outcome.logs, outcome.launcher_log, *errors]),
+            failed=bool(outcome.failures),
+            timed_out=outcome.timed_out,
+            started_ranks=bool(outcome.logs),
+        )
+        return plan, outcome, self.sandbox.review(layer, ending)
 
     def _read(self, store: Store, outcome: Outcome, world_size: int) -> Recording:
         ranks = range(max(1, world_size))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...core.recording import RunSpec
 from ...core.store import Store
-from ..files.protection import Layer
+from ...sandbox.layer import Layer
 from ..request import ScriptRequest
 
 STARTUP = "COMPILE_COOKBOOK_ATTACH"  # startup.pth has this name too.
@@ -37,8 +37,9 @@ class Plan:
         (self.folder / "plan").write_bytes(pickle.dumps(self))
         run = {
             "package": str(Path(__file__).parents[2] / "__init__.py"),
-            "layer": str(self.layer.overlay.directory),
-            "shared": list(map(str, self.layer.overlay.shared)),
+            "layer": str(self.layer.directory),
+            "variables": self.layer.variables() if self.layer.library else {},
+            "copies_mapped_files": self.layer.copies_mapped_files,
             "stop": str(self.launch / "stop"),
         }
         (self.folder / "run.json").write_text(json.dumps(run))

@@ -3,7 +3,6 @@
 It needs only the standard library, since the interpreter may be of another environment.
 """
 
-import importlib.abc
 import importlib.machinery
 import importlib.util
 import json
@@ -28,26 +27,15 @@ def _guarded(action: Callable[[], object]) -> None:
         os._exit(1)
 
 
-class _AfterTorch(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
-        if name == "torch" and not (spec and spec.origin):  # An editable install has its finder.
-            others = (one.find_spec(name, path) for one in sys.meta_path if one is not self)
-            spec = next(filter(None, others), None)
-        if spec:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                sys.meta_path.remove(self)
-                execute(module)
-                _guarded(_attach)
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-
 def _attach() -> None:
     importlib.import_module("compile_cookbook.script.process").attach(_FOLDER)
+
+
+def _start_again_in_the_sandbox(variables: dict[str, str]) -> None:
+    """A launcher may pass on only some variables, as DeepSpeed's does with PYTHONPATH."""
+    if all(os.environ.get(name) == value for name, value in variables.items()):
+        raise RuntimeError("This interpreter did not load the sandbox's library from LD_PRELOAD.")
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
 
 
 def _start() -> None:
@@ -55,8 +43,12 @@ def _start() -> None:
     spec: Any = importlib.util.spec_from_file_location("compile_cookbook", run["package"])
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    importlib.import_module("compile_cookbook.script.attach.files").protect(run)
-    sys.meta_path.insert(0, _AfterTorch())
+    adapters = importlib.import_module("compile_cookbook.sandbox.adapters")
+    if run["variables"] and not adapters.is_in_sandbox():
+        _start_again_in_the_sandbox(run["variables"])
+    copies = run["copies_mapped_files"]
+    adapters.install(Path(run["layer"]), Path(run["stop"]), copies_mapped_files=copies)
+    adapters.when_imported("torch", lambda _: _guarded(_attach))
 
 
 def _next_sitecustomize() -> None:

@@ -2,6 +2,7 @@
 
 The kernel refuses an unprivileged overlay on a folder with a mount below it, so each folder that
 has none gets its own: https://docs.kernel.org/filesystems/overlayfs.html
+Whatever no overlay covers is made read-only.
 """
 
 import ctypes
@@ -18,6 +19,7 @@ import psutil
 from . import namespaces
 
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
 # No user's files, or sockets, which cannot be reached through an overlay.
 _SYSTEM = {Path(name) for name in ("/dev", "/proc", "/sys", "/run")}
 
@@ -26,6 +28,16 @@ def _mount(source: str, target: Path, kind: str = "", flags: int = 0, options: s
     mount = ctypes.CDLL(None, use_errno=True).mount
     texts = map(os.fsencode, (source, str(target), kind))
     if mount(*texts, ctypes.c_ulong(flags), options.encode()):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(target))
+
+
+def _set_read_only(target: Path, read_only: bool) -> None:
+    """Mounts below `target` are made read-only with it, but not writable. Needs Linux 5.12."""
+    set_and_clear = (ctypes.c_uint64 * 4)(read_only, not read_only)
+    size = ctypes.c_size_t(ctypes.sizeof(set_and_clear))
+    call = ctypes.CDLL(None, use_errno=True).syscall
+    flags = _AT_RECURSIVE if read_only else 0
+    if call(_MOUNT_SETATTR, _AT_FDCWD, os.fsencode(target), flags, set_and_clear, size):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(target))
 
 
@@ -54,10 +66,10 @@ class Overlay:
     shared: tuple[Path, ...]  # Folders that are written for real.
     cwd: Path
 
-    def enter(self) -> None:
-        """Move this process into the namespace, where the machine allows one."""
+    def enter(self) -> bool:
+        """Move this process into the namespace. Returns False if the machine does not allow it."""
         if not namespaces.allowed(self._try_one):
-            return
+            return False
         self._unshare()
         mounts = {Path(m.mountpoint): m.fstype for m in psutil.disk_partitions(all=True)}
         # A disk may be mounted under /run/media, and a cluster's home folders by autofs.
@@ -70,12 +82,21 @@ class Overlay:
         options = {folder: self._prepare(folder, str(n)) for n, folder in enumerate(folders)}
         covered = {}
         for number, folder in enumerate(folders):
-            with suppress(OSError):  # A file system that cannot be a lower layer.
+            with suppress(OSError):  # Some file systems cannot be a lower layer.
                 _mount("overlay", folder, "overlay", options=options[folder])
                 covered[str(folder)] = str(number)
         for path, handle in shared.items():
             _mount(handle, path, flags=_BIND | _RECURSIVE)
+        _set_read_only(Path("/"), True)
+        for folder in (*map(Path, covered), *self.shared, Path("/proc")):
+            with suppress(OSError):  # It was read-only already, and is locked.
+                _set_read_only(folder, False)
         (self.directory / "covered.json").write_text(json.dumps(covered))
+        # The library looks for this file, which no process outside the namespace can see.
+        (marker := self.directory / "namespace").mkdir()
+        _mount("tmpfs", marker, "tmpfs")
+        (marker / "inside").touch()
+        return True
 
     def layers(self) -> dict[Path, Path]:
         """Each folder that was covered, and the folder that has what was written in it."""
@@ -92,6 +113,7 @@ class Overlay:
         self._unshare()
         (folder := self.directory / "empty").mkdir()
         _mount("overlay", folder, "overlay", options=self._prepare(folder, "trial"))
+        _set_read_only(Path("/"), True)
 
     def _prepare(self, folder: Path, name: str) -> str:
         """Make the overlay's own folders, and return its options."""

@@ -21,6 +21,16 @@ def make(within: Path | None = None) -> Path:
     return Path(tempfile.mkdtemp(prefix=f"compile-cookbook-{owner()}-", dir=within))
 
 
+def in_memory(path: Path) -> Path:
+    """The folder in /dev/shm that belongs to a scratch directory. The sandbox makes it."""
+    return Path("/dev/shm", f"{path.name}-memory")
+
+
+def remove_with_memory(path: Path) -> None:
+    remove(in_memory(path))
+    remove(path)
+
+
 def remove(path: Path) -> None:
     """An overlay's work folder has no permissions, and a script may make folders like it."""
     for parent, folders, _ in os.walk(path):
@@ -34,4 +44,4 @@ def remove(path: Path) -> None:
 def remove_all(name: str) -> None:
     """`name` is what `owner` gave, or the value of OWNER."""
     for path in Path(tempfile.gettempdir()).glob(f"compile-cookbook-{name}-*"):
-        remove(path)
+        remove_with_memory(path)
