@@ -52,6 +52,7 @@ nav:
       - versions.md
   - Reference:
       - check.md
+      - sandbox.md
       - jobs.md
       - sweeps.md
       - parity.md
