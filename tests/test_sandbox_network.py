@@ -3,12 +3,13 @@
 import select
 import socket
 import sys
+import tempfile
 
 import pytest
 import trustme
 
 from compile_cookbook.sandbox.downloads import Request, is_download
-from sandboxed import build_program, needs_namespaces, sandbox_on
+from sandboxed import CONTAINED, build_program, needs_namespaces, sandbox_on
 from servers import CONTENT, serving
 
 pytestmark = needs_namespaces
@@ -176,6 +177,8 @@ def test_allow_network(tmp_path, monkeypatch):
         ("POST", "https://huggingface.co/api/datasets/a/b/paths-info/main", "192.0.2.1", True),
         ("POST", "https://huggingface.co/api/models/a/commit/main", "192.0.2.1", False),
         ("POST", "https://huggingface.co/api/models/a/commit/x/paths-info/y", "192.0.2.1", False),
+        ("GET", "https://example.org/api/chat.postMessage?text=loss", "192.0.2.1", False),
+        ("GET", "https://example.org/a.bin?X-Amz-Signature=1&Expires=2", "192.0.2.1", True),
         ("GET", "https://example.org/log.php?loss=1", "192.0.2.1", False),
         ("GET", "http://169.254.169.254/latest/meta-data/", "192.0.2.1", False),
         ("GET", "http://metadata.google.internal/computeMetadata/v1", "192.0.2.1", False),
@@ -186,3 +189,27 @@ def test_what_counts_as_a_download(method, url, address, expected, monkeypatch):
     """This opens no socket."""
     monkeypatch.delenv("HF_ENDPOINT", raising=False)
     assert is_download(Request(method, url, {}, b"", address, False), set()) is expected
+
+
+def test_a_request_that_a_process_repeats_gets_a_new_answer_each_time(run, server):
+    poll = "import requests, sys; [requests.get(sys.argv[1]) for _ in range(3)]"
+    for _ in range(2):
+        python(run, poll, f"{server.url}/next_batch")
+    assert server.seen == ["GET /next_batch"] * 3
+
+
+@pytest.mark.parametrize("machine", CONTAINED)
+def test_a_socket_keeps_the_path_that_the_job_gave_it(machine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tempfile.TemporaryDirectory() as folder, sandbox_on(machine) as run:
+        bind = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.bind(sys.argv[1]); "
+        assert python(run, bind + "print(s.getsockname())", f"{folder}/s") == f"{folder}/s\n"
+
+
+def test_a_run_is_repeated_if_the_overlay_hides_a_socket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    connect = "import socket; socket.socket(socket.AF_UNIX).connect('service.sock')"
+    with socket.socket(socket.AF_UNIX) as service, sandbox_on("overlay", allow_network=True) as run:
+        service.bind("service.sock"), service.listen()
+        first, second = (run(sys.executable, "-c", connect) for _ in range(2))
+    assert first.written is None and second.status == 0, second.output

@@ -218,7 +218,7 @@ def check(**parameters: Any) -> None:
 
     SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
     after its first optimizer steps. If the two differ, it runs a few more times to find out why.
-    It changes none of your files, and sends nothing over the network. Downloads still work.
+    It changes none of your files, and uploads nothing. Downloads still work.
 
     Options go before SCRIPT. Everything after it is the script's own.
 
@@ -239,7 +239,7 @@ def advise(**parameters: Any) -> None:
     """Say where compile should go in a script, and what it gains.
 
     SCRIPT need not call compile yet. Each order that suits its stack is tried with no edit, checked
-    as by `check`, and timed against eager. It changes none of your files, and sends nothing.
+    as by `check`, and timed against eager. It changes none of your files, and uploads nothing.
 
     Options go before SCRIPT. Everything after it is the script's own.
 

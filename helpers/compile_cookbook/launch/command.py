@@ -40,6 +40,7 @@ class CommandWatch:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                process_group=0,  # A launch script may end its own group, with `kill 0`.
             )
 
     @property

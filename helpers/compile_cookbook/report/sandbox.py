@@ -37,7 +37,7 @@ def _files(found: Files) -> str:
 def _network(found: Network) -> str:
     if found.allowed:
         return "With --allow-network, whatever the job sends was sent once in each run."
-    sentences = ["The job sent nothing."]
+    sentences = ["The job uploaded nothing."]
     if found.stopped:
         sentences.append(f"The check stopped {some(found.stopped)}. --allow-network permits that.")
     if found.downloaded_from:

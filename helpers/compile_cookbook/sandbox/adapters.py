@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .caches import shared_caches
 from .imports import when_imported
 
 _LARGEST_COPIED_FILE = 1 << 20
@@ -101,11 +102,33 @@ def _keep_ray_from_asking_about_the_cloud(usage: Any) -> None:
     usage.get_cloud_from_metadata_requests = lambda: "unknown"
 
 
+def _note_build_locks(module: Any, notes: Path) -> None:
+    """A run is ended wherever it stands, which may be while it builds a C++ extension.
+
+    `FileBaton` then leaves its lock file in the shared cache, and the user's next launch would wait
+    for that file for ever. This can go once no supported torch builds under `FileBaton`.
+    """
+    try_acquire, release = module.FileBaton.try_acquire, module.FileBaton.release
+
+    def acquire_and_note(baton: Any) -> bool:
+        path = Path(baton.lock_file_path).resolve()
+        if (acquired := try_acquire(baton)) and any(map(path.is_relative_to, shared_caches())):
+            (notes / f"{os.getpid()}-{id(baton)}").symlink_to(path)
+        return acquired
+
+    def forget_and_release(baton: Any) -> None:
+        (notes / f"{os.getpid()}-{id(baton)}").unlink(missing_ok=True)
+        release(baton)
+
+    module.FileBaton.try_acquire, module.FileBaton.release = acquire_and_note, forget_and_release
+
+
 def install(layer: Path, stop: Path, *, copies_mapped_files: bool) -> None:
     for name in ("ray._common.usage.usage_lib", "ray._private.usage.usage_lib"):
         when_imported(name, _keep_ray_from_asking_about_the_cloud)
     if not is_in_sandbox():
         return
+    when_imported("torch.utils.file_baton", lambda m: _note_build_locks(m, layer / "build_locks"))
     when_imported("safetensors", _give_safetensors_the_redirected_path)
     if not copies_mapped_files:
         started = (layer / "settings").stat().st_mtime

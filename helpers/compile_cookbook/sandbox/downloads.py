@@ -5,11 +5,12 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urldefrag, urljoin, urlsplit
+from urllib.parse import parse_qsl, urldefrag, urljoin, urlsplit
 
 import requests
 
@@ -21,6 +22,9 @@ _OF_ONE_CONNECTION = re.compile(
 )
 # Requests that differ in one of these headers may get different answers.
 _SELECTING = ("range", "accept", "accept-encoding", "cookie", "if-none-match", "if-modified-since")
+# The query of a download only chooses a form of the file, or else it is a signed URL.
+_CHOOSES_A_FORM = re.compile(r"alt|dl|download|format|generation|raw|ref|rlkey|sequence|v|version")
+_SIGNATURE = re.compile(r"(x-amz-|x-goog-)?signature|sig", re.IGNORECASE)
 _METADATA_HOSTS = {"metadata.google.internal", "metadata", "fd00:ec2::254", "100.100.100.200"}
 
 
@@ -58,10 +62,13 @@ def is_download(request: Request, redirects: set[str]) -> bool:
     if request.method not in ("GET", "HEAD") or request.body:
         return False
     names_a_file = re.search(r"\.(?!php|cgi|aspx?|jsp|gif)\w+$", url.path)
-    reads_a_bucket = request.headers.get("authorization", "").startswith("AWS4-")
-    return (
-        bool(not url.query or names_a_file or is_hub or reads_a_bucket) or request.url in redirects
+    keys = [key for key, _ in parse_qsl(url.query, keep_blank_values=True)]
+    carries_no_data = all(map(_CHOOSES_A_FORM.fullmatch, keys)) or any(
+        map(_SIGNATURE.fullmatch, keys)
     )
+    reads_a_bucket = request.headers.get("authorization", "").startswith("AWS4-")
+    is_a_file = bool(names_a_file) and carries_no_data
+    return not url.query or is_a_file or is_hub or reads_a_bucket or request.url in redirects
 
 
 class Download:
@@ -73,6 +80,12 @@ class Download:
         self._file = file
         self.has_started, self._has_ended = threading.Event(), threading.Event()
         file.touch()
+
+    @property
+    def is_a_stored_file(self) -> bool:
+        """A server gives a stored file a date or a tag, and it gives a computed answer neither."""
+        names = {name.lower() for name, _ in self.headers}
+        return self.status < 400 and bool(names & {"etag", "last-modified"})
 
     def fetch(self, request: Request, cancelled: threading.Event) -> None:
         try:
@@ -126,13 +139,27 @@ class Downloads:
         self._folder, self._lock = folder, threading.Lock()
         self._known: dict[object, Download] = {}
         self._count = 0
+        self._times_asked = Counter[object]()
 
-    def get(self, request: Request) -> Download:
-        """Returns once the status and the headers are known. A failed one is tried again."""
+    def start_run(self) -> None:
+        self._times_asked = Counter()
+
+    def get(self, request: Request, process: str) -> Download:
+        """Returns once the status and the headers are known. A failed one is tried again.
+
+        A process that repeats a request, to poll or to get its next batch, gets a new answer each
+        time. Every other process and every later run gets the same sequence of answers.
+        """
         selecting = tuple(map(request.headers.get, _SELECTING))
         is_signed_in = "authorization" in request.headers
-        key = request.method, request.url, request.body, selecting, is_signed_in
+        asked = request.method, request.url, request.body, selecting, is_signed_in
         with self._lock:
+            first = self._known.get((asked, 1))
+            self._times_asked[asked, process] += 1
+            key = (
+                asked,
+                1 if first and first.is_a_stored_file else self._times_asked[asked, process],
+            )
             download = self._known.get(key)
             if download is None or (download.has_started.is_set() and _may_recover(download)):
                 self._count += 1

@@ -56,6 +56,10 @@ class Gateway(ThreadingTCPServer):
     def port(self) -> int:
         return self.server_address[1]
 
+    def start_run(self, destinations: Path) -> None:
+        self.destinations, self.stopped = destinations, []
+        self.downloads.start_run()
+
     def close(self) -> None:
         self.downloads.cancelled.set()
         self.shutdown()
@@ -86,7 +90,7 @@ class _Connection(BaseHTTPRequestHandler):
         first = self._first_bytes()
         # Only a process of the job can have left this note, so nobody else is served.
         note = os.readlink(self.server.destinations / str(self.client_address[1]))
-        self._address, port = note.split()
+        self._address, port, self._process = note.split()
         try:
             self._serve(first, self._address)
         finally:
@@ -164,7 +168,7 @@ class _Connection(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _pass_on(self, request: Request) -> None:
-        download = self.server.downloads.get(request)
+        download = self.server.downloads.get(request, self._process)
         if download.error and not download.headers:
             self.server.stopped.append(f"a download from {request.server} ({download.error})")
             return

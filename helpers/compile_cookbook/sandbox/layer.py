@@ -24,7 +24,7 @@ Event = Literal[
     "disk_full",  # There was no room to write or copy this file.
     "no_permission",  # A plain launch would have been refused this file too.
     "static_program",  # This program does not load our library.
-    "scheduler",  # This program, such as sbatch, was not run.
+    "acts_outside",  # This program, such as sbatch or docker, was not run.
     "ssh",  # ssh ran, with --allow-network.
     "connection",  # A connection to this address was refused.
     "mapped",  # numpy was given this file to read only, where it had asked to write too.
@@ -63,7 +63,7 @@ class Layer:
         return self.directory / "upper"
 
     def create(self) -> None:
-        for name in ("upper", "events", "peers", "destinations"):
+        for name in ("upper", "events", "peers", "destinations", "build_locks"):
             (self.directory / name).mkdir(parents=True)
         (self.directory / "lock").touch()
         if self.library:
@@ -112,6 +112,12 @@ class Layer:
         entries = (entry for file in files for entry in os.fsdecode(file.read_bytes()).split("\0"))
         pairs = (entry.partition("=") for entry in entries)
         return list(dict.fromkeys(text for kind, _, text in pairs if kind == event))
+
+    def release_build_locks(self) -> None:
+        """Remove the lock files that the run held in the cache of C++ extensions when it ended."""
+        for note in self.directory.glob("build_locks/*"):
+            note.readlink().unlink(missing_ok=True)
+            note.unlink()
 
     def discard(self) -> None:
         """Free the disk of what the run wrote, which may be whole checkpoints."""

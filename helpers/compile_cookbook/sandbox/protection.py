@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from ..core.errors import UsageError
 from ..core.paths import portable
 from ..core.results import Network, Protection
 from . import library, trackers
-from .caches import shared_caches
+from .caches import shared_caches, variables_for_job
 from .gateway import Gateway
 from .layer import NOT_SHARED, Layer
 from .refusals import refused_writes
@@ -98,11 +98,15 @@ class Sandbox:
         self._library = built
         self._tries_overlay = self._is_enforced = True
         self._copies_mapped_files = False
+        self.layers: list[Layer] = []
         self.protection: Protection = "overlay"  # The weakest that any run had, on any node.
         self.in_any_run, self.in_failed_runs = Interference(), Interference()
 
     def new_layer(self, name: str, stop: Path) -> Layer:
         directory, gateway = self._scratch / "files" / name, self._gateway
+        settings = variables_for_job()
+        if gateway:
+            settings |= trackers.switched_off(directory) | gateway.variables
         layer = Layer(
             directory=directory,
             memory=scratch.in_memory(self._scratch) / name,
@@ -115,14 +119,13 @@ class Sandbox:
             is_enforced=self._is_enforced,
             allow_writes=self._options.allow_writes,
             gateway_port=gateway.port if gateway else None,
-            settings_for_job=trackers.switched_off(directory) | gateway.variables
-            if gateway
-            else {},
+            settings_for_job=settings,
             copies_mapped_files=self._copies_mapped_files,
         )
         layer.create()
         if gateway:
-            gateway.destinations, gateway.stopped = directory / "destinations", []
+            gateway.start_run(directory / "destinations")
+        self.layers.append(layer)
         return layer
 
     def review(self, layer: Layer, ending: Ending) -> Written | None:
@@ -130,6 +133,7 @@ class Sandbox:
 
         Raises UsageError if the job cannot be run safely on this machine.
         """
+        layer.release_build_locks()
         self._refuse_what_cannot_run(layer, ending)
         written = written_by(layer)
         self.protection = max(self.protection, _protection_of(layer), key=_STRONGEST_FIRST.index)
@@ -194,11 +198,11 @@ class Sandbox:
                 f"The job was not run on {', '.join(nodes)}, because seccomp is not available "
                 f"there to keep it from sending. To let it use the network, pass --allow-network."
             )
-        if programs := layer.recorded("scheduler"):
+        if programs := layer.recorded("acts_outside"):
             raise UsageError(
                 f"The job calls {programs[0]}, which would act on real jobs that the check can "
-                f"neither watch nor stop, so that call was refused. Run the check inside the job, "
-                f"around its srun or torchrun line."
+                f"neither watch nor stop, so that call was refused. Run the check inside the job "
+                f"or the container, around its srun or torchrun line."
             )
         if ending.failed and (what := self._did_not_fit(layer, ending)):
             raise UsageError(
@@ -241,8 +245,12 @@ def open_sandbox(options: Options, built: Path | None, folder: Path) -> Iterator
     """`built` is what `library_for` returned, and `folder` is the check's scratch folder."""
     folder = folder.resolve()
     gateway = None if options.allow_network else Gateway(folder / "downloads")
-    try:
-        yield Sandbox(options, built, folder, gateway)
-    finally:
+    with ExitStack() as cleanup:
         if gateway:
-            gateway.close()
+            cleanup.callback(gateway.close)
+        sandbox = Sandbox(options, built, folder, gateway)
+        try:
+            yield sandbox
+        finally:
+            for layer in sandbox.layers:
+                layer.release_build_locks()

@@ -49,7 +49,7 @@ def check_script(
     It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. `out` is
     a folder for the JSON, an HTML report, the logs and the new files of the compiled run.
 
-    The job changes none of your files, and sends nothing. `allow_network` lets it send, and
+    The job changes none of your files, and uploads nothing. `allow_network` lets it send, and
     `allow_writes` runs it even where its writes cannot be contained.
 
     A request that cannot be run raises UsageError. Anything else is in the result's `verdict` and

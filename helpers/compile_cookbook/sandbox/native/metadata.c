@@ -4,10 +4,17 @@
 #include <sys/time.h>
 #include <utime.h>
 
+/* A name such as /proc/self/fd/3 leads to the user's real file, past the run's view. */
+static const char *without_descriptor(const char *name, char buffer[static PATH_MAX]) {
+  bool is_link = name && (is_inside(name, "/proc") || is_inside(name, "/dev/fd"));
+  return is_link && ORIGINAL(realpath)(name, buffer) ? buffer : name;
+}
+
 /* Make `call` on `place`, which is the run's own copy of the file. */
 #define ON_A_COPY(folder, name, follow, call) \
   struct place place; \
-  if (locate_to_change(&place, folder, name, follow)) return -1; \
+  char resolved[PATH_MAX]; \
+  if (locate_to_change(&place, folder, without_descriptor(name, resolved), follow)) return -1; \
   return done_changing(&place, prepare_to_write(&place, true) ?: (call))
 
 /* A descriptor that was opened only to read can still change the real file's metadata. */

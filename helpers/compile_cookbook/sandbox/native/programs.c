@@ -4,11 +4,6 @@
 #include <elf.h>
 #include <spawn.h>
 
-static bool is_one_of(const char *name, const char *const *names) {
-  while (*names && strcmp(name, *names)) names++;
-  return *names;
-}
-
 /* A statically linked program loads no library, so it sees the real files and cannot write. */
 static bool is_static(const char *path) {
   Elf64_Ehdr header;
@@ -24,24 +19,6 @@ static bool is_static(const char *path) {
   return found;
 }
 
-/* A scheduler would run or cancel real jobs, outside the sandbox and after the check has ended. */
-__attribute__((constructor)) static void notice_program(int count, char **arguments) {
-  static const char *const schedulers[] = {"sbatch", "scancel", "qsub", "qdel",
-                                           "bsub",   "bkill",   NULL};
-  char name[17] = "";
-  if (!is_active()) return;
-  int before = errno, file = SYSCALL(openat, AT_FDCWD, "/proc/self/comm", O_RDONLY);
-  SYSCALL(read, file, name, sizeof name - 1), SYSCALL(close, file);
-  name[strcspn(name, "\n")] = 0;
-  if (is_one_of(name, schedulers)) {
-    record("scheduler", name);
-    dprintf(2, "compile-cookbook: %s was not run, because it would act on real jobs.\n", name);
-    _exit(1);
-  }
-  if (!strcmp(name, "ssh") && !settings.blocks_network) record("ssh", "");
-  errno = before;
-}
-
 struct launch {
   struct place place;
   char preload[2 * PATH_MAX], layer[PATH_MAX];
@@ -55,13 +32,16 @@ static size_t count_variables(char *const *variables) {
 
 /* Keep the program in the sandbox, even if the job has cleared or replaced LD_PRELOAD. `result`
  * needs room for three more entries than `variables` has. */
-static int prepare(struct launch *launch, const char *name, bool search, char *const *variables,
-                   char **result) {
+static int prepare(struct launch *launch, const char *name, bool search, char *const *arguments,
+                   char *const *variables, char **result) {
   const char *others = "";
   size_t count = 0;
   bool is_path = !search || strchr(name, '/');
   if (locate(&launch->place, AT_FDCWD, is_path ? name : NULL, true)) return -1;
   if (!is_path) launch->place.name = name;
+  if (is_active() && (!is_path || really_exists(launch->place.name)) &&
+      refuses_to_run(name, arguments))
+    return fail(EPERM);
   for (; variables && *variables; variables++)
     if (is_active() && !strncmp(*variables, "LD_PRELOAD=", 11))
       others = *variables + 11;
@@ -83,7 +63,7 @@ static int prepare(struct launch *launch, const char *name, bool search, char *c
 static int execute(const char *name, bool search, char *const *arguments, char *const *variables) {
   struct launch launch;
   char *all[count_variables(variables) + 3];
-  if (prepare(&launch, name, search, variables, all)) return -1;
+  if (prepare(&launch, name, search, arguments, variables, all)) return -1;
   if (search)
     ORIGINAL(execvpe)(launch.place.name, arguments, all);
   else
@@ -114,7 +94,7 @@ REPLACE(execvp, our_execvp);
       const posix_spawnattr_t *attributes, char *const *arguments, char *const *variables) { \
     struct launch launch; \
     char *all[count_variables(variables) + 3]; \
-    if (prepare(&launch, name, search, variables, all)) return errno; \
+    if (prepare(&launch, name, search, arguments, variables, all)) return errno; \
     return ORIGINAL(function)(child, launch.place.name, actions, attributes, arguments, all); \
   } \
   REPLACE(function, our_##function)

@@ -80,8 +80,9 @@ REPLACE(__readlink_chk, our_readlink);
 static char *our_realpath(const char *name, char *result) {
   struct place place;
   if (locate(&place, AT_FDCWD, name, true)) return NULL;
-  if (!place.diverted) return ORIGINAL(realpath)(name, result);
-  if (!really_exists(place.name)) return NULL;
+  /* Before glibc 2.36, dlsym finds an old realpath, which does not accept NULL as its buffer. */
+  if (place.diverted ? !really_exists(place.name) : !ORIGINAL(realpath)(name, place.path))
+    return NULL;
   return result ? strcpy(result, place.path) : strdup(place.path);
 }
 static char *our_canonicalize(const char *name) { return our_realpath(name, NULL); }

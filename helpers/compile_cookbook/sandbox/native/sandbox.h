@@ -93,6 +93,11 @@ bool is_confined(void);
 bool apply_landlock(void);
 bool apply_seccomp(bool guard_metadata);
 
+/* outside.c */
+
+/* Whether this program would act outside the sandbox. If so, that is recorded for the report. */
+bool refuses_to_run(const char *program, char *const *arguments);
+
 /* view.c: the files as the run sees them. */
 
 /* In the upper folder, names and link targets that start with this are the view's own marks. */

@@ -136,7 +136,7 @@ static int connect_to_gateway(int socket, int family, const struct endpoint *end
                                  : SYSCALL(connect, socket, &six, sizeof six);
   int code = errno;
   if (FORMAT(path, "%s/destinations/%d", settings.layer, own_port(socket)) &&
-      FORMAT(text, "%s %d", endpoint->host, endpoint->port)) {
+      FORMAT(text, "%s %d %d", endpoint->host, endpoint->port, getpid())) {
     SYSCALL(unlinkat, AT_FDCWD, path, 0);
     SYSCALL(symlinkat, text, AT_FDCWD, path);
   }
@@ -175,6 +175,8 @@ static int connect_to_path(int socket, const char *path, bool may_leave) {
   if (handle < 0 || !FORMAT(address.sun_path, "/proc/self/fd/%d", handle)) return -1;
   int result = SYSCALL(connect, socket, &address, sizeof address), code = errno;
   SYSCALL(close, handle);
+  /* A socket that was made outside an overlay cannot be reached through it. */
+  if (result && code == ECONNREFUSED && settings.in_overlay) record("overlay_failed", path);
   errno = code;
   return result;
 }
@@ -217,7 +219,7 @@ static int our_bind(int socket, const struct sockaddr *address, socklen_t size) 
     return done_changing(&place, SYSCALL(bind, socket, address, size));
   if (prepare_to_create(&place))
     return done_changing(&place, fail(errno == EEXIST ? EADDRINUSE : errno));
-  /* The folder stays open, because multiprocessing passes this address on to other processes. */
+  /* The folder stays open, so that our_getsockname can tell which path this address stands for. */
   char *slash = strrchr(place.name, '/');
   *slash = 0;
   int folder = SYSCALL(openat, AT_FDCWD, place.name, O_PATH | O_CLOEXEC);
@@ -226,6 +228,27 @@ static int our_bind(int socket, const struct sockaddr *address, socklen_t size) 
                        fits ? SYSCALL(bind, socket, &moved, sizeof moved) : fail(ENAMETOOLONG));
 }
 REPLACE(bind, our_bind);
+
+/* Report the path that the job asked for. multiprocessing passes it on to other processes, and
+ * Landlock may not let them look into this process's /proc. */
+static int our_getsockname(int socket, struct sockaddr *address, socklen_t *size) {
+  struct sockaddr_un found = {0};
+  socklen_t room = *size, length = sizeof found - 1;
+  char link[32], folder[PATH_MAX] = "", buffer[PATH_MAX], path[sizeof found.sun_path];
+  int process, file, name = 0;
+  if (SYSCALL(getsockname, socket, address, size)) return -1;
+  if (!is_active() || room < sizeof found || address->sa_family != AF_UNIX ||
+      SYSCALL(getsockname, socket, &found, &length) ||
+      sscanf(found.sun_path, "/proc/%d/fd/%d/%n", &process, &file, &name) != 2 || !name ||
+      !FORMAT(link, "/proc/self/fd/%d", file) ||
+      SYSCALL(readlinkat, AT_FDCWD, link, folder, PATH_MAX - 1) < 0 ||
+      !FORMAT(path, "%s/%s", without_upper(folder, buffer), found.sun_path + name))
+    return 0;
+  strcpy(((struct sockaddr_un *)address)->sun_path, path);
+  *size = offsetof(struct sockaddr_un, sun_path) + strlen(path) + 1;
+  return 0;
+}
+REPLACE(getsockname, our_getsockname);
 
 /* A socket that was not bound gets its port only from this call. */
 static int our_listen(int socket, int backlog) {
