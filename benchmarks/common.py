@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from compile_cookbook import Job
-from compile_cookbook.core.files import write_atomic
 from compile_cookbook.core.settings import Settings
+from compile_cookbook.core.system.files import write_atomic
 from compile_cookbook.launch.machine import Machine, versions
 from compile_cookbook.report.result import Timing
 

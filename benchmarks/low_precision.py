@@ -15,7 +15,7 @@ MODELS = ("regression", "convolutions", "small", "llama")
 
 def check(*arguments: object) -> Result:
     request = ScriptRequest.of(Path(__file__).with_name("low_precision_job.py"), arguments, steps=3)
-    return run_request(request, new_interpreters=False, narrow=False)
+    return run_request(request, find_cause=False)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from compile_cookbook.launch.nodes import ADDRESSES
+from compile_cookbook.launch.frameworks.nodes import ADDRESSES
 
 role, directory = sys.argv[1:]
 address = f"{ADDRESSES[0]}:6379"

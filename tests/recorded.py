@@ -2,39 +2,58 @@
 
 from dataclasses import dataclass, replace
 
+from compile_cookbook.check.asking import CauseSearch, Check
+from compile_cookbook.check.baselines.one_process import OneProcessBaseline
+from compile_cookbook.check.engine import run_check
+from compile_cookbook.check.result import with_findings
+from compile_cookbook.check.runs import Runs
 from compile_cookbook.core.recording import Recording, TensorRecord, in_memory
 from compile_cookbook.core.settings import Settings
-from compile_cookbook.judge.decide import decide
-from compile_cookbook.recipe import inquiry
-from compile_cookbook.recipe.audit import audit
-from compile_cookbook.recipe.check import Check
-from compile_cookbook.recipe.runs import CONTROL, SUBJECT, Runs
-from compile_cookbook.report.result import with_verdict
+from compile_cookbook.launch.client import Launcher
+from compile_cookbook.recipe import check as recipe_check
+from compile_cookbook.recipe.request import RecipeRequest
+from compile_cookbook.recipe.runs import RecipeRuns
 from compile_cookbook.workloads.plan import Loop, Plan
 from training import train
 
 
+def recipe_launcher(**options):
+    """It shares its agent with the checks of recipes."""
+    return Launcher(preload=[recipe_check.__name__], **options)
+
+
+class RecordedRuns(Runs):
+    def __init__(self, scratch, compiled, eager):
+        super().__init__(scratch)
+        self._recordings = {True: compiled, False: eager}
+
+    def _launch(self, spec, store, followed):
+        return self._recordings[spec.compiled]
+
+
 @dataclass(frozen=True)
 class Recorded:
-    check: Check
+    request: RecipeRequest
     plan: Plan
-    subject: Recording
-    control: Recording
+    compiled_run: Recording
+    eager_run: Recording
 
     def judge(self, change=lambda step, number, rank: step):
-        """`change` returns what the subject is to have recorded in place of each step."""
+        """`change` returns what the compiled run is to have recorded in place of each step."""
         steps = [
             [change(step, number, rank) for rank, step in enumerate(ranks)]
-            for number, ranks in enumerate(self.subject.steps, start=1)
+            for number, ranks in enumerate(self.compiled_run.steps, start=1)
         ]
-        subject, audited = (
-            replace(self.subject, steps=steps),
-            audit(self.plan, steps, self.control.steps),
+        plan, compiled = self.plan, replace(self.compiled_run, steps=steps)
+        check = Check(
+            RecordedRuns(plan.scratch, compiled, self.eager_run),
+            *recipe_check.main_runs(plan.settings.world_size),
+            OneProcessBaseline(plan, lambda label, function: function(), {}),
+            plan.settings.steps,
+            timeout=0,
+            cause_search=CauseSearch.NONE,
         )
-        evidence = inquiry.evidence_from(self.plan, subject, self.control, audited)
-        return with_verdict(
-            self.check.result("inconclusive", "", ""), decide(evidence), evidence, 0
-        )
+        return with_findings(self.request.result("inconclusive", "", ""), run_check(check))
 
     def planted(self, name, edit, table="gradients", when=lambda number, rank: True):
         """`edit` returns the tensor to put in place of `name`. With no `edit`, it is left out."""
@@ -58,8 +77,8 @@ def record(launcher, workload, steps=4, function=train, **settings):
     placed = Settings(
         device="cpu", dist_backend="gloo", backend="aot_eager", steps=steps, **settings
     )
-    check = Check("case", "tests", False, function, placed, workload, Loop())
+    request = RecipeRequest("case", "tests", False, function, placed, workload, Loop())
     size = sum(parameter.numel() for parameter in workload.model().parameters())
-    plan = replace(check.plan(launcher.scratch), model_size=size)
-    runs = Runs(check, launcher, 1, lambda status: None)
-    return Recorded(check, plan, runs.record(plan, SUBJECT), runs.record(plan, CONTROL))
+    plan = replace(request.plan(launcher.scratch), model_size=size)
+    runs = RecipeRuns(request, plan, launcher, 1, lambda status: None)
+    return Recorded(request, plan, *map(runs.get, recipe_check.main_runs(placed.world_size)))

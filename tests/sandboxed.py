@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from compile_cookbook.core import scratch
+from compile_cookbook.core.system import scratch
 from compile_cookbook.sandbox.protection import Ending, Options, library_for, open_sandbox
 
 # The kernel then refuses new namespaces to what runs inside this one, as Docker's profile does.

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
+from compile_cookbook.advise.run import advise
 from compile_cookbook.commands import check as command
-from compile_cookbook.core.advice import Row, choose
-from compile_cookbook.script.advising import advise
+from compile_cookbook.core.formats.advice import Row, choose
 from compile_cookbook.script.request import ScriptRequest
 from snippets import EXAMPLES
 from user_scripts import check, write
@@ -32,7 +32,7 @@ FSDP2 = """
 
 def advice_for(path, **options):
     request = ScriptRequest.of(path, [], world_size=2, steps=2, backend="eager", **options)
-    return advise(request, new_interpreters=False)
+    return advise(request)
 
 
 def follow(advice, path):

@@ -137,7 +137,11 @@ def test_a_refusal_from_inside_the_notebook_is_wrong_usage_too(tmp_path, marked_
 @pytest.mark.slow
 def test_papermill_runs_a_released_notebook_with_other_parameters(root, tmp_path, marked_env):
     marked_env["PATH"] = f"{BIN}{os.pathsep}{marked_env['PATH']}"
-    command = [BIN / "papermill", root / "tests/data/released/real_models.ipynb", "out.ipynb"]
+    command = [
+        BIN / "papermill",
+        root / "tests/data/released/0d71c73/real_models.ipynb",
+        "out.ipynb",
+    ]
     chosen = {"optimize_ddp": "false", "world_size": "3", "precision": "bf16", "steps": "2"}
     chosen |= {"backend": "aot_eager", "model": "training:tiny", "results_dir": "results"}
     flags = [word for pair in chosen.items() for word in ("-p", *pair)]

@@ -145,7 +145,7 @@ def test_a_control_that_runs_compiled_code_is_no_control():
 
     result = check(prepare=stubborn, settings={"model": tiny(partial(Net, nn.Dropout))})
     assert result.verdict == "inconclusive"
-    assert "no control" in result.reason
+    assert "no baseline" in result.reason
 
 
 def test_a_recommended_recipe_that_fails_raises_after_saving(tmp_path):

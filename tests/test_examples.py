@@ -12,16 +12,6 @@ from user_scripts import check
 
 NAMES = sorted(all_recipes())
 START_THEIR_OWN_RANKS = {"ray_train", "xla"}  # test_xla.py runs the second.
-# One for each way of dividing the work. The other scripts' recipes run on their pages.
-ALWAYS_CHECKED = {
-    "ddp",
-    "fsdp_tp",
-    "pipeline",
-    "context_parallel",
-    "expert_parallel",
-    "in_graph",
-    "lora",
-}
 FRAMEWORKS = [
     "ray_train",
     "lightning",
@@ -48,13 +38,7 @@ def test_no_script_imports_its_neighbour_in_place_of_a_package():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in ALWAYS_CHECKED else pytest.mark.repeats)
-        for name in sorted(set(NAMES) - START_THEIR_OWN_RANKS)
-    ],
-)
+@pytest.mark.parametrize("name", sorted(set(NAMES) - START_THEIR_OWN_RANKS))
 def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ranks = int(re.search(r"--nproc-per-node=(\d)", command_of(name))[1])
@@ -67,10 +51,7 @@ def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name",
-    ["ddp", "fsdp_tp", *(pytest.param(n, marks=pytest.mark.repeats) for n in FRAMEWORKS)],
-)
+@pytest.mark.parametrize("name", ["ddp", "fsdp_tp", *FRAMEWORKS])
 def test_its_launch_command_trains_to_the_end(name, tmp_path, marked_env):
     assert "step 9: loss" in launch(name, tmp_path, marked_env)
     assert_nothing_left(marked_env)

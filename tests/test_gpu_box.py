@@ -95,7 +95,7 @@ def test_a_driver_that_cannot_start_cuda_is_named():
     ("device", "status"), [("cpu", Status.PASSED), ("cuda", Status.NOT_JUDGED)]
 )
 def test_an_unsupported_check_fails_a_gpu_run_only_if_it_was_for_a_gpu(device, status, root):
-    passed = Result.load(root / "tests/data/released/results/script.json")
+    passed = Result.load(root / "tests/data/released/0d71c73/results/script.json")
     skipped = replace(passed, verdict="unsupported", recommended=False, device=device)
     assert status_of_notebook([passed, skipped], None, cuda_required=True) == (status, "")
 

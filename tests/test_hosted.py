@@ -13,13 +13,14 @@ import psutil
 import pytest
 
 from compile_cookbook import CheckFailed, Cookbook, Result, UsageError
-from compile_cookbook.core.results import LAUNCHER_RANK
+from compile_cookbook.core import stacks
+from compile_cookbook.core.formats.results import LAUNCHER_RANK
 from compile_cookbook.core.settings import Settings
-from compile_cookbook.launch import nodes
-from compile_cookbook.launch.client import Launcher, stop_idle_agents
-from compile_cookbook.launch.mirror import Mirror
-from compile_cookbook.launch.worker import own_rank
-from compile_cookbook.recipe import frameworks
+from compile_cookbook.launch.agent_pool import stop_idle_agents
+from compile_cookbook.launch.client import Launcher
+from compile_cookbook.launch.frameworks import nodes
+from compile_cookbook.launch.frameworks.mirror import Mirror
+from compile_cookbook.launch.in_rank.worker import own_rank
 from leftovers import MARK, assert_nothing_left, marked_processes
 from training import check, tiny, train
 
@@ -216,7 +217,7 @@ def test_a_ray_address_where_nothing_listens():
             Cookbook("ray_train", ray_address=f"127.0.0.1:{reserved.getsockname()[1]}")
 
 
-@pytest.mark.skipif(not frameworks.of_recipe("xla").absence(), reason="torch-xla is installed")
+@pytest.mark.skipif(not stacks.framework_of("xla").absence(), reason="torch-xla is installed")
 def test_a_missing_framework_is_unsupported_and_says_how_to_get_it(tmp_path):
     with pytest.raises(CheckFailed, match=r"(?s)unsupported.*scripts/xla run"):
         Cookbook.from_notebook("xla", {"results_dir": tmp_path})

@@ -8,16 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from compile_cookbook.core.formats.results import Comparison, Failure, RankFacts
 from compile_cookbook.core.recording import Recording, Step, TensorRecord, in_memory
-from compile_cookbook.core.results import Comparison, Failure, RankFacts
 from compile_cookbook.core.topology import Layout, Topology
-from compile_cookbook.judge import allowance, measure
-from compile_cookbook.judge.allowance import Precision
+from compile_cookbook.judge import measure, tolerances
 from compile_cookbook.judge.assemble import assemble
 from compile_cookbook.judge.compare import Expected, compare_step
 from compile_cookbook.judge.decide import Evidence, decide, first_finding, worst_by_step
 from compile_cookbook.judge.measure import Tolerance
-from compile_cookbook.report import wording
+from compile_cookbook.judge.tolerances import Precision
+from compile_cookbook.report.sentences import verdict as wording
 
 
 @st.composite
@@ -29,7 +29,7 @@ def tensors(draw):
 
 
 def judged(actual, expected, rounding=0.0):
-    tolerance = allowance.tolerances({"w": measure.rms(expected)}, {"w": rounding}, Precision())[
+    tolerance = tolerances.for_rounding({"w": measure.rms(expected)}, {"w": rounding}, Precision())[
         "w"
     ]
     return measure.compare(1, 0, "gradient", "w", actual, expected, tolerance)
@@ -83,7 +83,7 @@ def test_no_size_shrinks_or_vanishes(sizes, precision):
     limits = precision.of("any")
     sizes = {**sizes, "a true zero": (0.0, 4)}
     whole = measure.pooled_rms(sizes.values())
-    found = allowance.reference_sizes(sizes, precision)
+    found = tolerances.reference_sizes(sizes, precision)
     assert found["a true zero"] == whole
     for name, (size, _) in sizes.items():
         assert max(size, limits.least_size * whole) <= found[name] <= max(size, whole)
@@ -94,12 +94,12 @@ def test_the_allowance_has_a_floor_a_cap_and_grows_with_rounding(errors, factor,
     limits = precision.of("any")
     rounding = {str(index): error for index, error in enumerate(errors)}
     sizes = dict.fromkeys(rounding, 1.0)
-    more = allowance.tolerances(
+    more = tolerances.for_rounding(
         sizes, {name: e * factor for name, e in rounding.items()}, precision
     )
-    for name, tolerance in allowance.tolerances(sizes, rounding, precision).items():
-        assert max(limits.floor, rounding[name]) <= tolerance.allowance <= more[name].allowance
-        assert tolerance.judgeable == (tolerance.allowance <= limits.cap)
+    for name, tolerance in tolerances.for_rounding(sizes, rounding, precision).items():
+        assert max(limits.floor, rounding[name]) <= tolerance.relative <= more[name].relative
+        assert tolerance.judgeable == (tolerance.relative <= limits.cap)
 
 
 @given(st.sets(st.text()), st.sets(st.text()))
@@ -129,8 +129,8 @@ def test_shards_come_back_as_one_copy_for_each_replica(tensor, shards, replicas,
 
 def test_a_bf16_tensor_does_not_raise_the_median_of_float32_ones():
     precision = Precision(low_names=frozenset("ab"))
-    found = allowance.tolerances(dict.fromkeys("abc", 1.0), {"a": 0.01, "b": 0.01}, precision)
-    assert [found[name].allowance for name in "abc"] == [0.04, 0.04, 5e-5]
+    found = tolerances.for_rounding(dict.fromkeys("abc", 1.0), {"a": 0.01, "b": 0.01}, precision)
+    assert [found[name].relative for name in "abc"] == [0.04, 0.04, 5e-5]
 
 
 STEPS, RANKS = 3, 2
@@ -154,9 +154,9 @@ rows = st.builds(
 )
 
 
-def evidence(comparisons, facts=(FACTS,) * RANKS, control=CLEAN, **more):
+def evidence(comparisons, facts=(FACTS,) * RANKS, eager_run=CLEAN, **more):
     return Evidence(
-        Recording(ranks=list(facts), **more), CONTROL, comparisons, control, [STEPS] * RANKS
+        Recording(ranks=list(facts), **more), CONTROL, comparisons, eager_run, [STEPS] * RANKS
     )
 
 
@@ -208,8 +208,8 @@ def test_a_failed_rank_outranks_the_numbers(found, timed_out, message):
 @given(st.integers(1, STEPS), st.integers(1, STEPS))
 def test_the_control_shares_the_blame_only_if_it_is_wrong_as_early(step, control_step):
     wrong = Comparison(step, 0, "gradient", "w", 1.0, 1e-4)
-    control = [*CLEAN, replace(wrong, step=control_step)]
-    decision = decide(evidence([*CLEAN, wrong], control=control))
+    eager_run = [*CLEAN, replace(wrong, step=control_step)]
+    decision = decide(evidence([*CLEAN, wrong], eager_run=eager_run))
     assert decision.without_compile_too == (control_step <= step)
 
 

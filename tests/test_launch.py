@@ -18,14 +18,13 @@ import torch
 import torch.distributed as dist
 
 from compile_cookbook import UsageError
-from compile_cookbook.launch.client import Launcher
 from compile_cookbook.launch.processes import is_alive
-from compile_cookbook.recipe import inquiry
+from recorded import recipe_launcher
 from training import check
 
 
 def launch(function, world_size=2, timeout=120, **options):
-    with Launcher(preload=[inquiry.__name__], **options) as launcher:
+    with recipe_launcher(**options) as launcher:
         return launcher.run(function, world_size, timeout=timeout)
 
 

@@ -12,9 +12,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from compile_cookbook import Cookbook
 from compile_cookbook.core.store import Store
-from compile_cookbook.launch.client import Launcher
-from compile_cookbook.observe import structure
-from compile_cookbook.recipe import inquiry
+from compile_cookbook.instrument.model import structure
+from recorded import recipe_launcher
 from training import Net, check, compile_then_wrap, points, tiny, train
 
 
@@ -42,7 +41,7 @@ def test_observing_changes_no_graph_and_adds_no_break():
         train(job)
         return dynamo_counts()
 
-    with Launcher(preload=[inquiry.__name__]) as launcher:
+    with recipe_launcher() as launcher:
         expected = launcher.run(unobserved, 2, timeout=120).values
     result = check(observed, settings={"model": tiny(partial(Net, Breaks))})
     assert result.returned == expected
@@ -115,12 +114,17 @@ def test_recompiles_have_a_step_and_a_reason():
     assert "size mismatch" in recompile.reason
 
 
-def test_steps_that_fall_back_to_eager_are_reported():
+@pytest.mark.parametrize(
+    ("last_compiled", "verdict", "words"),
+    [(3, "pass", "Rank 0 ran step 4 uncompiled."), (2, "not_compiled", "eagerly from step 3 on")],
+)
+def test_steps_that_fall_back_to_eager_are_reported(last_compiled, verdict, words):
     def give_up(model, job, step):
-        if step == 2:
+        if step == last_compiled:
             torch.compiler.set_stance("force_eager")
 
-    assert "Rank 0 ran step 3, 4 uncompiled." in check(after_step=give_up).notes
+    result = check(after_step=give_up)
+    assert result.verdict == verdict and words in repr(result)
 
 
 def test_bucket_tables_hold_every_parameter_once():
@@ -171,13 +175,14 @@ def test_the_store_gives_back_what_it_took(tensor, tmp_path):
     assert torch.equal(loaded, tensor.to_dense())
 
 
-def test_the_store_keeps_equal_tensors_once_and_copies_at_once(tmp_path):
-    run, tensor = Store(tmp_path, "subject"), torch.ones(5)
+@pytest.mark.parametrize(("size", "files"), [(5, 0), (5000, 2)])
+def test_the_store_keeps_equal_tensors_once_and_copies_at_once(size, files, tmp_path):
+    run, tensor = Store(tmp_path, "run"), torch.ones(size)
     first, second = run.put_tensor(tensor), run.put_tensor(tensor.clone())
     tensor.zero_()
     assert first == second != run.put_tensor(tensor)
-    assert first.load().sum() == 5
-    assert len(list((tmp_path / "tensors").iterdir())) == 2
+    assert first.load().sum() == size
+    assert len(list(tmp_path.glob("tensors/*"))) == files
 
 
 def test_a_validation_pass_with_gradients_on_is_not_training():

@@ -11,10 +11,10 @@ import published
 import tables
 from compile_cookbook import Result
 from compile_cookbook.commands.sweep.folder import Finished, Folder
+from compile_cookbook.core.stacks import STACKS
 from compile_cookbook.workloads import MODELS, resolve
 from labels import LABELS
 from markup import badge
-from stacks import STACKS
 
 
 @pytest.mark.parametrize("stack", STACKS, ids=lambda stack: stack.recipe)

@@ -8,11 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from compile_cookbook.core.results import Problem
-from compile_cookbook.launch.client import Launcher
-from compile_cookbook.recipe import inquiry
+from compile_cookbook.core.formats.results import Problem
+from compile_cookbook.core.recording import InMemory
 from compile_cookbook.workloads import small_transformer
-from recorded import record
+from recorded import recipe_launcher, record
 from training import Net, culprit, sgd, tiny
 
 
@@ -39,7 +38,7 @@ def run():
 
         @cache
         def recorded(workload="adamw", precision="fp32", steps=4):
-            launcher = stack.enter_context(Launcher(preload=[inquiry.__name__]))
+            launcher = stack.enter_context(recipe_launcher())
             return record(launcher, WORKLOADS[workload], steps, precision=precision)
 
         yield lambda workload="adamw", precision="fp32", steps=4: recorded(
@@ -137,8 +136,7 @@ def test_a_name_that_one_rank_lacks(run, table, name, kind):
 def test_shards_must_cover_the_tensor(run):
     def first_half(step, number, rank):
         own = step.gradients["last.bias"]
-        half = replace(own.values, shape=(2,), path=own.values.path.with_suffix(".half"))
-        own.values.load()[:2].numpy().tofile(half.path)
+        half = InMemory(own.values.load()[:2])
         record = replace(own, values=half, layout=replace(own.layout, shard=((range(2),),)))
         return replace(step, gradients={**step.gradients, "last.bias": record})
 

@@ -11,8 +11,7 @@ import pytest
 
 from compile_cookbook import Result, UsageError
 from compile_cookbook.commands.status import gravest, status_of
-from compile_cookbook.core.paths import portable
-from compile_cookbook.core.results import (
+from compile_cookbook.core.formats.results import (
     Bucket,
     CheckpointFault,
     Failure,
@@ -21,7 +20,8 @@ from compile_cookbook.core.results import (
     Obstacle,
     Recompile,
 )
-from compile_cookbook.report import wording
+from compile_cookbook.core.system.paths import portable
+from compile_cookbook.report.sentences import verdict as wording
 
 CONTRACT = {
     *("schema", "name", "recommended", "verdict", "reason", "world_size", "backend"),
@@ -57,8 +57,9 @@ def test_the_headline_tells_one_error_from_another(result):
 
 
 def test_every_kind_has_its_sentence():
-    assert wording.SENTENCES.keys() == {*Obstacle, *Note, *CheckpointFault}
-    assert len(wording.SENTENCES) == len(Obstacle) + len(Note) + len(CheckpointFault)
+    only_in_older_files = {Note.SAME_LOSS, Note.NO_REFERENCE}
+    assert wording.SENTENCES.keys() == {*Obstacle, *Note, *CheckpointFault} - only_in_older_files
+    assert len(wording.SENTENCES) == len(Obstacle) + len(Note) + len(CheckpointFault) - 2
 
 
 def test_non_finite_numbers_stay_valid_json(result, tmp_path):

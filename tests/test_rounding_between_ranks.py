@@ -10,11 +10,9 @@ import pytest
 import torch
 
 from compile_cookbook.core.recording import TensorRecord, in_memory
-from compile_cookbook.judge.allowance import Precision
 from compile_cookbook.judge.replicas import compare_replicas
-from compile_cookbook.launch.client import Launcher
-from compile_cookbook.recipe import inquiry
-from recorded import record
+from compile_cookbook.judge.tolerances import Precision
+from recorded import recipe_launcher, record
 from test_sharding import tensor_parallel
 from training import sgd, tiny, train
 
@@ -23,7 +21,7 @@ NAME = "last.weight"  # The plan leaves it whole.
 
 @pytest.fixture(scope="module")
 def run():
-    with Launcher(preload=[inquiry.__name__]) as launcher:
+    with recipe_launcher() as launcher:
         function = partial(train, prepare=tensor_parallel)
         yield record(launcher, tiny(optimizer=sgd), 1, function, tp_size=2, precision="bf16")
 
@@ -38,7 +36,7 @@ def noise(share):
 
 def with_gradient(run, edit, device, follow=True):
     """Rank 1 gets another gradient and, with `follow`, the weight that SGD makes of it."""
-    first, second = run.subject.steps[0]
+    first, second = run.compiled_run.steps[0]
     gradient, weight = (table[NAME].values.load() for table in (second.gradients, second.weights))
     before, changed = weight + 0.1 * gradient, edit(gradient)
 

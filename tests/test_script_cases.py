@@ -2,11 +2,14 @@
 
 import csv
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import reproductions
+from compile_cookbook.check.faults import STALE_CACHE, UNKNOWN
+from compile_cookbook.core.formats.results import Note
 from user_scripts import check
 
 pytestmark = pytest.mark.slow
@@ -31,11 +34,12 @@ FAULTS = {
 
 @pytest.mark.parametrize(("name", "verdict"), [row[:2] for row in ROWS])
 def test_a_sample_gets_its_verdict(name, verdict):
-    result = check(CASES / name, timeout=12 if verdict == "timeout" else 300)
+    timeout = 12 if verdict == "timeout" else 300
+    result = check(CASES / name, timeout=timeout, find_cause=name == "forward_only.py")
     assert result.verdict == verdict, repr(result)
     if verdict == "pass":
         assert min(result.compiled_graphs) > 0 and result.fix is None and not result.warnings
-        assert not any("wider" in note for note in result.notes), "It needed more than two runs."
+        assert Note.WIDER_TOLERANCE not in result.note_kinds
         return
     entry, too = FAULTS[name]
     assert entry in (result.troubleshooting or ""), repr(result)
@@ -50,11 +54,13 @@ def test_the_stored_reproductions_are_of_these_scripts():
     assert {n: one["source"] for n, one in stored.items()} == digests, "Refresh troubleshooting."
 
 
-@pytest.mark.repeats
 @pytest.mark.parametrize("name", reproductions.names())
 def test_a_reproduction_and_its_fix_still_do_what_the_page_shows(name):
     stored = json.loads(reproductions.RESULTS.read_text())[name]
-    broken, fixed = map(reproductions.outcome, reproductions.run(name, check))
+    # Two entries of the page are named only by the search for a cause.
+    entry = stored["broken"]["troubleshooting"]
+    checked = partial(check, find_cause=entry.endswith((UNKNOWN.entry, STALE_CACHE.entry)))
+    broken, fixed = map(reproductions.outcome, reproductions.run(name, checked))
     assert (broken["verdict"], fixed["verdict"]) == (stored["broken"]["verdict"], "pass"), fixed
     assert broken["verdict"] != "pass"
     assert broken["troubleshooting"] == stored["broken"]["troubleshooting"] is not None

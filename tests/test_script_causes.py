@@ -6,15 +6,18 @@ from pathlib import Path
 
 import pytest
 
+from sandboxed import needs_namespaces
 from user_scripts import check, write
 
 pytestmark = pytest.mark.slow
 
 TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
-IN_A_NAMESPACE = "from compile_cookbook.launch import network; import os, sys; network.isolate(); "
+IN_A_NAMESPACE = "from compile_cookbook.launch import network; import os, sys; "
+IN_A_NAMESPACE += "network.isolate() or sys.exit('no network namespace'); "
 IN_A_NAMESPACE += "os.execv(sys.argv[1], sys.argv[1:])"
 
 
+@needs_namespaces
 @pytest.mark.parametrize("dropout", [False, True], ids=["plain", "with dropout"])
 def test_a_stale_entry_of_the_users_cache(dropout, root, tmp_path, monkeypatch):
     source = (root / "tests/cases/domain_adversary.py").read_text()
@@ -28,7 +31,7 @@ def test_a_stale_entry_of_the_users_cache(dropout, root, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     launch = [sys.executable, "-c", IN_A_NAMESPACE, *TORCHRUN, script]
     subprocess.run(launch, check=True, capture_output=True, timeout=300)
-    result = check(script, ["--strength", "0.1"])
+    result = check(script, ["--strength", "0.1"], find_cause=True)
     assert (result.verdict, result.cause.part) == ("mismatch", "the compile cache"), repr(result)
     assert "stale entry" in result.fix and result.cause.module == "body"
     assert check(script).verdict == "pass"

@@ -154,17 +154,21 @@ def test_a_check_that_is_cut_off_leaves_its_logs(tmp_path, marked_env):
 
 
 @pytest.mark.slow
-def test_odd_text_stays_text(root, tmp_path, marked_env):
-    script = os.fsdecode(b"caf\xe9.py")
+@pytest.mark.parametrize("name", [b"odd_text.py", b"caf\xe9.py"])
+def test_odd_text_stays_text(name, root, tmp_path, marked_env):
+    """Dynamo itself fails on the second name, so that report has another error."""
+    script = os.fsdecode(name)
     shutil.copy(root / "tests/cases/safety/odd_text.py", tmp_path / script)
     options = ["--world-size=1", "--out=kept", "--junit=junit.xml"]
     command = [*COMMAND, *options, script, "--raise", os.fsdecode(b"\xff\x1b[2J")]
     done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
     shown = done.stdout.decode() + done.stderr.decode()
     assert done.returncode == 1 and "\x1b" not in shown and "\0" not in shown, shown
-    assert r"\x1b[2J" in shown and r"caf\udce9.log" in shown
+    assert (
+        r"\x1b[2J" if name.isascii() else r"caf\udce9.py"
+    ) in shown and r"caf\udce9.log" in shown
     ((json_file,), (page,)) = (tmp_path.glob(f"kept/*.{suffix}") for suffix in ("json", "html"))
     assert repr(Result.load(json_file)).split() == done.stdout.decode().split()
     assert "<script>" not in page.read_text() and "<img" not in page.read_text()
-    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
+    assert ElementTree.parse(tmp_path / "junit.xml").getroot()[0][0].find("failure") is not None
     assert any(tmp_path.glob(os.fsdecode(b"kept/*.files/caf\xe9.log")))

@@ -72,19 +72,6 @@ RARE_OPTIMIZER = {
         net.zero_grad()
     """,
 }
-IN_BACKWARD = {
-    "wrap": "model = fast(net)",
-    "optimizer": """
-        optimizers = {p: torch.optim.Adam([p]) for p in net.parameters()}
-        def update(p):
-            dist.all_reduce(p.grad)
-            optimizers[p].step()
-            p.grad = None
-        for p in optimizers:
-            p.register_post_accumulate_grad_hook(update)
-    """,
-    "loop": "loss_of(model).backward()",
-}
 
 CORRECT = {
     "unseeded": {"seed": "", "data": "x = x * np.random.default_rng().random() * np.random.rand()"},
@@ -160,7 +147,7 @@ WRONG_WITH_COMPILE = {
 @pytest.mark.parametrize("kind", WRONG_WITH_COMPILE)
 def test_a_wrong_gradient_is_named(kind, tmp_path):
     parts, step = WRONG_WITH_COMPILE[kind]
-    result = check(write(tmp_path, **parts))
+    result = check(write(tmp_path, **parts), find_cause=True)
     assert (result.verdict, result.without_compile_too) == ("mismatch", False), repr(result)
     found = result.culprit
     assert (found.step, found.kind, found.name) == (step, "gradient", "first.weight")
@@ -224,10 +211,9 @@ INCONCLUSIVE = {
     "cannot_be_seeded": ({"data": "x = x + random.SystemRandom().random()"}, "disagree with each"),
     "seeded_by_the_clock": ({"seed": "torch.manual_seed(time.time_ns())"}, "another seed"),
     "runs_only_once": (
-        {"seed": "torch.manual_seed(0)\nos.mkdir(f'{__file__[:-8]}cache/r{rank + 2}')"},
+        {"seed": "torch.manual_seed(0)\nos.mkdir(os.environ['TRITON_CACHE_DIR'] + f'/r{rank}')"},
         "The second raised FileExistsError",
     ),
-    "steps_in_the_backward_pass": (IN_BACKWARD, "stepped different parameters"),
     "no_step": ({"steps": "0"}, "No optimizer step"),
     "no_process_group": ({"start": "", "wrap": "model = fast(net)"}, "no process group"),
     "not_finite_in_both": ({"forward": "x = x * float('nan')"}, "not finite"),

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from compile_cookbook import Result
-from compile_cookbook.launch import nodes
+from compile_cookbook.launch.frameworks import nodes
 from leftovers import assert_nothing_left
 from scripts_as_copied import isolated
 from user_scripts import check, write
@@ -135,8 +135,8 @@ def test_lightnings_own_launcher_in_a_rehearsal(tmp_path, marked_env):
 def test_a_frameworks_launcher(example, line, root, tmp_path, marked_env):
     source = (root / "examples" / f"{example}.py").read_text()
     (tmp_path / "train.py").write_text(source.replace("compile(", 'compile(backend="eager", '))
-    rehearse = ["--device=cpu"] * (example == "accelerate")
-    result, status = run(tmp_path, marked_env, *rehearse, "--command", *line.split())
+    emulates_cuda = ["--device=cpu"] * (example == "accelerate")
+    result, status = run(tmp_path, marked_env, *emulates_cuda, "--command", *line.split())
     assert (status, result.compiled_graphs.count(0), result.world_size) == (0, 0, 2), repr(result)
 
 

@@ -224,7 +224,7 @@ UNRELATED_BF16 = {
 
 @pytest.mark.parametrize("kind", UNRELATED_BF16)
 def test_bf16_elsewhere_does_not_loosen_a_float32_gradient(kind, tmp_path):
-    result = check(write(tmp_path, **{"forward": SKEWED} | UNRELATED_BF16[kind]), narrow=False)
+    result = check(write(tmp_path, **{"forward": SKEWED} | UNRELATED_BF16[kind]))
     assert result.verdict == "mismatch", repr(result)
     assert (result.culprit.name, result.culprit.allowance) == ("first.weight", 5e-5)
 
@@ -304,7 +304,7 @@ def test_what_is_cut_by_hand_is_not_taken_for_replicas(kind, tmp_path):
 
 def test_a_fault_in_what_is_cut_by_hand_is_still_found(tmp_path):
     parts = UNDESCRIBED["shards_with_a_zero_bias"]
-    result = check(write(tmp_path, **parts, forward=SKEWED), narrow=False)
+    result = check(write(tmp_path, **parts, forward=SKEWED))
     assert (result.verdict, result.culprit.name) == ("mismatch", "first.weight"), repr(result)
 
 

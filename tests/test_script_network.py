@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from compile_cookbook.core.results import Network
+from compile_cookbook.core.formats.results import Network
 from scripts_as_copied import isolated
 from servers import serving
 from snippets import EXAMPLES
@@ -42,14 +42,14 @@ def test_a_fault_under_compile_is_not_put_down_to_a_stopped_upload(tmp_path):
     script = write(tmp_path, seed=uploads, forward="assert not torch.compiler.is_compiling()")
     script.write_text(script.read_text().replace("**options)", "fullgraph=True)"))
     with serving() as server:
-        result = check(script, [server.url], world_size=1, narrow=False)
+        result = check(script, [server.url], world_size=1)
     assert (result.verdict, result.without_compile_too) == ("error", False), repr(result)
 
 
 # In every Python process, this takes the place of requests.get, and sends nothing.
 MOCK = """
 import json, os
-from compile_cookbook.sandbox.imports import when_imported
+from compile_cookbook.core.system.imports import when_imported
 
 def replace(requests):
     def get(url, **options):

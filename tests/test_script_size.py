@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_cookbook.core.results import Note
-from compile_cookbook.core.sketch import sketch
+from compile_cookbook.core.formats.results import Note
+from compile_cookbook.core.projection import projection
 from user_scripts import check, write
 
 SHAPES = [(2000, 2000), (4096, 1024), (1021, 2042), (3, 200_000)]
@@ -23,7 +23,7 @@ def test_a_sketch_keeps_the_size_of_every_kind_of_error(shape):
     errors["rank one"] = torch.randn(shape[0], 1) * torch.randn(shape[1])
     values = torch.randn(shape).double()
     for name, error in errors.items():
-        estimate = (sketch(values + error) - sketch(values)).norm() / error.double().norm()
+        estimate = (projection(values + error) - projection(values)).norm() / error.double().norm()
         assert estimate == pytest.approx(1, abs=0.1), name
 
 
@@ -46,9 +46,7 @@ SAVES = "loss_of(model).backward()\noptimizer.step()\nnet.zero_grad()\ntorch.sav
 
 
 def large(folder, error="0.0", out=None, **parts):
-    return check(
-        write(folder, **LARGE | {"forward": FORWARD.format(error)} | parts), narrow=False, out=out
-    )
+    return check(write(folder, **LARGE | {"forward": FORWARD.format(error)} | parts), out=out)
 
 
 @pytest.mark.slow
@@ -57,7 +55,7 @@ def test_a_correct_one_passes_and_leaves_no_file_made_from_stand_ins(parts, tmp_
     monkeypatch.chdir(tmp_path)
     result = large(tmp_path, out="kept", loop=SAVES, **parts)
     assert (result.verdict, result.warnings, len(result.logs)) == ("pass", [], 4), repr(result)
-    assert Note.SKETCHED in result.note_kinds
+    assert Note.PROJECTED in result.note_kinds
     assert (result.files.dropped, list(tmp_path.rglob("*.pt"))) == (["0.pt", "1.pt"], [])
 
 

@@ -14,10 +14,10 @@ from bs4 import BeautifulSoup
 from torch import nn
 
 import browser
+from compile_cookbook.check import faults
 from compile_cookbook.commands.recipes import all_recipes
-from compile_cookbook.diagnose import faults
+from compile_cookbook.core.stacks import STACKS
 from snippets import EXAMPLES, snippet
-from stacks import STACKS
 
 
 def build(directory, out):

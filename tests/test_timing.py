@@ -16,8 +16,8 @@ import published
 import speed_tables
 from compile_cookbook import CheckFailed, Cookbook, UsageError
 from compile_cookbook.commands.sweep.folder import Finished, Folder
-from compile_cookbook.core.timings import OnLink, Span, Variant
-from compile_cookbook.launch import nodes
+from compile_cookbook.core.formats.timings import OnLink, Span, Variant
+from compile_cookbook.launch.frameworks import nodes
 from compile_cookbook.report.result import Timing
 from compile_cookbook.timing import trace
 from compile_cookbook.timing.link import Link

@@ -69,9 +69,9 @@ def write(directory, **parts):
     return path
 
 
-def check(path, args=(), *, narrow=True, **options):
-    """`check_script` on forked ranks, which start in a fifth of the time."""
+def check(path, args=(), *, find_cause=False, **options):
+    """`check_script`, except that it searches for a cause only if the test is about that."""
     request = ScriptRequest.of(
         path, args, **{"world_size": 2, "steps": 3, "timeout": 240} | options
     )
-    return run_request(request, new_interpreters=False, narrow=narrow)
+    return run_request(request, find_cause=find_cause)

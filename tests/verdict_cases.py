@@ -25,7 +25,7 @@ class Case:
         sample = isinstance(self.script, str)
         path = SAMPLES / f"{self.script}.py" if sample else write(folder, **self.script)
         with chdir(folder):
-            return check(path, steps=self.steps)
+            return check(path, steps=self.steps, find_cause=bool(self.cause))
 
     def is_reported(self, result):
         return (result.verdict, tuple(w.kind for w in result.warnings)) == (

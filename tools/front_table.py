@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from compile_cookbook.commands import recipes
+from compile_cookbook.core.stacks import GROUPS, Page
 from labels import label
 from markup import badge, link, table
 from provenance import gpu_statement, on_several_gpus, ran_on
 from published import Sweep, load, on_gpus, releases
 from snippets import snippet
-from stacks import GROUPS, Stack
 
 Digest = dict[str, Any]
 _FAILURES = {
@@ -35,7 +35,7 @@ def cost(other: Digest, recipe: Digest) -> str:
     return f"{'; '.join(found).capitalize()}." if found else "No cost was seen."
 
 
-def _broken_on(stack: Stack, directory: Path) -> list[str]:
+def _broken_on(stack: Page, directory: Path) -> list[str]:
     found = {
         release: sweep.find(recipe=stack.recipe, name=stack.check)
         for release, sweep in releases(directory).items()
@@ -43,7 +43,7 @@ def _broken_on(stack: Stack, directory: Path) -> list[str]:
     return [release for release, one in found.items() if one and one["verdict"] != "pass"]
 
 
-def _badges(stack: Stack, name: str, cpu: Sweep, gpu: Sweep) -> str:
+def _badges(stack: Page, name: str, cpu: Sweep, gpu: Sweep) -> str:
     on_cpu, on_gpu = (sweep.find(recipe=stack.recipe, name=name) for sweep in (cpu, gpu))
     shown = [badge(on_cpu["verdict"] if on_cpu else "not run")]
     shown += [badge("wrong keys")] if on_cpu and on_cpu["checkpoint_loads"] is False else []
@@ -52,7 +52,7 @@ def _badges(stack: Stack, name: str, cpu: Sweep, gpu: Sweep) -> str:
     return " ".join(shown)
 
 
-def _row(stack: Stack, cpu: Sweep, gpu: Sweep, directory: Path) -> str:
+def _row(stack: Page, cpu: Sweep, gpu: Sweep, directory: Path) -> str:
     recipe = cpu.find(recipe=stack.recipe, name=stack.check)
     heading = f"**{link(stack.title, stack.recipe)}**{{ #row-{stack.recipe} }} "
     heading += _badges(stack, stack.check, cpu, gpu)
@@ -78,7 +78,7 @@ def _sources(directory: Path) -> str:
     )
 
 
-def _group(stacks: list[Stack], directory: Path) -> str:
+def _group(stacks: list[Page], directory: Path) -> str:
     cpu, gpu = load("recipes", "xla", directory=directory), on_gpus(directory)
     rows = "".join(
         f'<tr markdown="block">\n{_row(stack, cpu, gpu, directory)}</tr>\n' for stack in stacks

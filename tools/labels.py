@@ -1,7 +1,7 @@
 """Each check that a table shows, in words. Text between backticks is code."""
 
 from compile_cookbook.commands import recipes
-from stacks import STACKS
+from compile_cookbook.core.stacks import STACKS
 
 _TWICE = "A second `torch.compile` around it"
 

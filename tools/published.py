@@ -8,9 +8,9 @@ from typing import Any
 
 from compile_cookbook import Result, UsageError
 from compile_cookbook.commands.sweep.folder import Folder
-from compile_cookbook.core import migrations
-from compile_cookbook.core.files import write_atomic
-from compile_cookbook.core.serialize import adapter
+from compile_cookbook.core.formats import migrations
+from compile_cookbook.core.formats.serialize import adapter
+from compile_cookbook.core.system.files import write_atomic
 from compile_cookbook.report.result import Timing
 
 SWEEPS = Path(__file__).parents[1] / "results" / "sweeps"

@@ -17,9 +17,9 @@ import tables
 from compile_cookbook import Result, UsageError
 from compile_cookbook.commands import recipes
 from compile_cookbook.commands.execute import execute
-from compile_cookbook.core.files import write_atomic
+from compile_cookbook.core.stacks import STACKS
+from compile_cookbook.core.system.files import write_atomic
 from compile_cookbook.report.progress import RESULTS_COPY
-from stacks import STACKS
 
 KERNEL = {"display_name": "Python 3", "language": "python", "name": "python3"}
 

@@ -7,7 +7,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from compile_cookbook import Result
-from compile_cookbook.core.files import write_atomic
+from compile_cookbook.core.system.files import write_atomic
 from compile_cookbook.report import facts
 from markup import text
 
@@ -63,7 +63,7 @@ def refresh() -> None:
 
     def check(script: str, args: Sequence[str] = (), timeout: float = 300) -> Result:
         request = ScriptRequest.of(script, args, steps=3, timeout=timeout)
-        return run_request(request, new_interpreters=False)  # Forked ranks start sooner.
+        return run_request(request)
 
     stored = {}
     for name in names():

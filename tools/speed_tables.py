@@ -4,9 +4,9 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
-from compile_cookbook.core.timings import spread
-from compile_cookbook.report import timing_tables as report
+from compile_cookbook.core.formats.timings import spread
 from compile_cookbook.report.result import Timing
+from compile_cookbook.report.timing import tables as report
 from markup import table, text
 from published import load
 

@@ -10,8 +10,8 @@ import front_table
 import reproductions
 import speed_tables
 import startup_tables
-from compile_cookbook.core.files import write_atomic
-from compile_cookbook.core.results import Note
+from compile_cookbook.core.formats.results import Note
+from compile_cookbook.core.system.files import write_atomic
 from labels import label, title
 from markup import badge, link, table, text
 from provenance import gpu_statement, ran_on
@@ -97,14 +97,14 @@ def _accuracy(sweep: Sweep) -> str:
         f"{text(r['model'])} ({name})"
         for name, row in zip(names, grid, strict=True)
         for r in row
-        if r and Note.WIDER_ALLOWANCE in r["note_kinds"]
+        if r and Note.WIDER_TOLERANCE in r["note_kinds"]
     ]
     parts = [
         f"On {ran_on(sweep)}.",
         table(["Backend, `optimize_ddp`", *columns], counts),
         table(["Model", *names], by_model),
         "\n".join(causes),
-        f"These passed with the wider allowance for a ReLU's kink: {', '.join(wider)}."
+        f"These passed with the wider tolerance for a ReLU's kink: {', '.join(wider)}."
         * bool(wider),
         "\n".join(f"- {text(size)}" for size in sizes),
     ]

@@ -13,12 +13,12 @@ from rich.table import Table
 from .commands import cells, recipes
 from .commands import check as check_command
 from .commands.status import Status, gravest
+from .core import stacks
 from .core.errors import UsageError
 from .core.settings import writable_directory
-from .core.text import printable
+from .core.system.text import printable
 from .launch.machine import Machine, require_reachable
-from .recipe import frameworks
-from .script import request
+from .script import launching, request
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -91,7 +91,7 @@ def list_recipes() -> None:
             here = f"runs: {placed.world_size} × {placed.device}, {placed.dist_backend}"
         except UsageError as error:
             here = f"does not run: {error}"
-        if absence := frameworks.of_recipe(recipe.name).absence():
+        if absence := stacks.framework_of(recipe.name).absence():
             here = f"does not run: {absence}"
         table.add_row(recipe.name, recipe.title, here)
     _console().print(table, soft_wrap=False)
@@ -207,12 +207,19 @@ def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[st
         asked = request.ScriptRequest.of(**parameters)
         json = check_command.target("--json", json_file, asked.path)
         junit_xml = check_command.target("--junit", junit, asked.path)
+        launching.start_agents(asked)
         found = run(asked)
     status = check_command.report(found, _console(), strict=strict, json=json, junit_xml=junit_xml)
     raise SystemExit(status)
 
 
 @_takes_a_script
+@click.option(
+    "--quick",
+    is_flag=True,
+    help="Ask only whether compiled code ran, matches eager in the first steps, and keeps the "
+    "replicas equal. Do not search for the cause of a failure.",
+)
 def check(**parameters: Any) -> None:
     """Check an unmodified training script, module or command.
 
@@ -248,7 +255,7 @@ def advise(**parameters: Any) -> None:
     """
 
     def run(asked: request.ScriptRequest) -> object:
-        from .script.advising import advise
+        from .advise.run import advise
 
         return advise(asked)
 

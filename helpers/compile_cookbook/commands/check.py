@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 from rich.console import Console
 
 from ..core.errors import UsageError
-from ..core.files import write_atomic
 from ..core.settings import writable_directory
-from ..report import junit
+from ..core.system.files import write_atomic
+from ..report import checklist, junit
 from ..report.advice import Advice
 from ..report.result import Result
 from .status import Status, gravest, status_of
@@ -35,13 +35,22 @@ def _write(path: Path, text: str) -> None:
         write_atomic(path.resolve(), text.encode())
 
 
-def _junit(result: Result | Advice, status: Status) -> str:
-    """What could not be judged is an error, since a skipped test would leave the job green."""
+def _junit(result: Result | Advice, status: Status, strict: bool) -> str:
+    """The first case is the whole result, and each line of its checklist follows as a case.
+
+    What could not be judged is an error, since a skipped test would leave the job green.
+    """
     root = ElementTree.Element("testsuites")
     command = "advise" if isinstance(result, Advice) else "check"
     suite = junit.add_suite(root, f"compile-cookbook {command}", result.seconds)
     mark = {Status.PASSED: None, Status.FAILED: "failure"}.get(status, "error")
     junit.add_case(suite, result.name, result.seconds, mark, repr(result))
+    marks = {"failed": "failure", "unknown": "error", "skipped": "skipped"}
+    marks |= {"warning": "failure"} if strict else {}
+    for line in result.checklist if isinstance(result, Result) else []:
+        name = f"{result.name}: {checklist.TITLES[line.question]}"
+        text = f"{line.status}: {checklist.text_of(line)}"
+        junit.add_case(suite, name, 0.0, marks.get(line.status), text)
     return junit.document(root)
 
 
@@ -73,5 +82,5 @@ def report(
     if json:
         _write(json, result.to_json())
     if junit_xml:
-        _write(junit_xml, _junit(result, status))
+        _write(junit_xml, _junit(result, status, strict))
     return status

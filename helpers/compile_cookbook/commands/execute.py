@@ -17,7 +17,7 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 
-from ..core import scratch
+from ..core.system import scratch
 from ..launch.processes import is_alive, signal_and_wait, wait_until
 from ..report.progress import PROGRESS_FILE
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from ..core.files import make_new_directory, write_new
-from ..core.timings import FOLDER
+from ..core.formats.timings import FOLDER
+from ..core.system.files import make_new_directory, write_new
 from ..report import text
 from ..report.result import Result, Timing
 from . import cells
@@ -46,8 +46,9 @@ class _Follower:
             else:
                 why = [] if result.verdict == "pass" else [result.reason]
                 why += text.events(result) if result.verdict == "not_compiled" else []
+                why += [warning.message for warning in result.warnings]
                 label = "not run" if result.verdict == "unsupported" else "a variant or trap"
-                self.say("\n  ".join([f"{result} ({label})", *why]))
+                self.say("\n  ".join([f"{result.heading} ({label})", *why]))
         for path in set(self.directory.glob(f"{FOLDER}/*.json")) - self.timings:
             self.timings.add(path)
             self.say(repr(timing := Timing.load(path)))

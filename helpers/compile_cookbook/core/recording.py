@@ -5,45 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from .orders import Order, Survey, Times
-from .results import Failure, RankFacts, Remark
-from .sightings import Audit, Compilation, Probe
+from .formats.results import Failure, RankFacts, Remark
+from .observations import Compilation, Inspection, Probe
+from .placements import CompileSites, Times
 from .topology import Layout
 
 if TYPE_CHECKING:  # The command line reads results without waiting for torch.
     import torch
     from torch import Tensor
-
-
-@dataclass(frozen=True)
-class Setting:
-    """An attribute of one of torch's config modules."""
-
-    module: str
-    name: str
-    value: object
-
-    def __str__(self) -> str:
-        return f"{self.module}.{self.name} = {self.value!r}"
-
-
-@dataclass(frozen=True)
-class Change:
-    """To how a script is compiled."""
-
-    settings: tuple[Setting, ...] = ()
-    backend: str | None = None
-    eager_module: str | None = None  # By its name in the plain model.
-
-
-NO_CACHE = Change(
-    (
-        Setting("torch._functorch.config", "enable_autograd_cache", False),
-        Setting("torch._inductor.config", "fx_graph_cache", False),
-    )
-)
 
 
 class Event(StrEnum):
@@ -54,38 +25,10 @@ class Event(StrEnum):
     FALLBACK_RANDOM = auto()
     FLOAT32_REGION = auto()  # Under autocast, with a backward pass that autocast would narrow.
     LOSS_NOT_FINITE = auto()
-    SKETCHED = auto()  # And so the optimizers got stand-ins for their gradients.
+    PROJECTED = auto()  # And so the optimizers got stand-ins for their gradients.
     STARTS_RANKS = auto()
-
-
-@dataclass(frozen=True)
-class RunSpec:
-    """How one run differs from a plain launch."""
-
-    name: str
-    compiled: bool = False
-    follow: str | None = None  # After each step, take on the weights that this other run had.
-    follow_gradients: bool = False  # Give the optimizer its gradients too, after recording ours.
-    dropout: bool = True
-    # Each of these serves one extra run of a script. docs/check.md says when it is made.
-    rounding_noise: int = 0  # Its sign.
-    low_precision_noise: bool = False
-    watch_exchanges: bool = False
-    raise_lr: bool = False  # Far enough for every weight to move.
-    negate_rank: int | None = None  # This rank's loss is negated.
-    audit: bool = False  # Look for what the warnings are about.
-    plain_names: bool = False  # The script is shown no wrapper's prefix in a parameter's name.
-    until_settled: bool = False  # Go on, recording no tensors, while it recompiles.
-    run_to: int = 0  # Go on likewise to this step.
-    fallback_random: Literal["where needed", "always", "never"] = "where needed"
-    change: Change = Change()
-    grouped_only: bool = False  # A process that is in no process group is no rank.
-    probe_step: int = 0  # Record what enters and leaves each module in this step.
-    # These serve `advise`.
-    survey: bool = False
-    order: Order | None = None
-    cache: str = ""  # A compile cache of its own, by name, in place of the user's.
-    timed_rounds: int | None = None  # If set, steps are timed and nothing is recorded.
+    SETS_VARIABLES = auto()  # A forked script set environment variables before it imported torch.
+    KEEPS_A_COPY = auto()  # A recipe has a second set of the model's parameters, such as an EMA.
 
 
 class Values(Protocol):
@@ -109,16 +52,16 @@ class InMemory:
 
 
 @dataclass(frozen=True)
-class Sketched:
+class Projected:
     """A large tensor, of which only a sketch is kept. Equal tensors have equal sketches."""
 
-    sketch: Values
+    projection: Values
     dtype: torch.dtype
     rms: float = field(compare=False)  # The sketch's estimate.
     sample: Values | None = field(default=None, compare=False)  # Evenly spaced elements.
 
     def load(self) -> Tensor:
-        return self.sketch.load()
+        return self.projection.load()
 
 
 @dataclass(frozen=True)
@@ -162,7 +105,7 @@ class Conditions:
     numpy_state: bytes = b""  # Dynamo turns draws from this generator into draws from torch's.
     # Of its communication.
     collectives: int = 0  # Since the run began.
-    exchanged_activations: bool = False  # Known only under RunSpec.watch_exchanges.
+    exchanged_activations: bool = False  # Known only in a run with WatchExchanges.
     sent_activations: bool = False  # From one rank to another, as in a pipeline.
     routed_activations: bool = False  # By all-to-all, as to experts.
 
@@ -202,10 +145,15 @@ class Recording:
     failures: list[Failure] = field(default_factory=list)  # The root cause first.
     timed_out: bool = False
     backends: list[str] = field(default_factory=list)  # Also of a compile that failed.
-    # These are a script's. The lists have an entry for each rank.
     events: frozenset[Event] = frozenset()
-    audits: list[Audit] = field(default_factory=list)
+    # These lists have an entry for each rank.
+    inspections: list[Inspection] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     probes: list[list[Probe]] = field(default_factory=list)
-    surveys: list[Survey] = field(default_factory=list)
+    checkpoints: list[Checkpoint | None] = field(default_factory=list)
+    compile_sites: list[CompileSites] = field(default_factory=list)
     times: list[Times] = field(default_factory=list)
+    returned: list[Any] = field(default_factory=list)  # What a recipe's function returned.
+    logs: dict[str, str] = field(default_factory=dict)  # By the name of the run and the rank.
+    # The last output of each rank of a script that ended, without an error, before its first step.
+    ended_early: list[Failure] = field(default_factory=list)

@@ -9,10 +9,12 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from .seeds import seed_for
+
 
 def seed_all(*key: object) -> None:
     """Seed Python, NumPy and torch from `key`. Different keys give unrelated streams."""
-    seed = int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
+    seed = seed_for(*key)
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

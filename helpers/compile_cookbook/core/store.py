@@ -3,8 +3,9 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,13 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .files import safe_stem, write_atomic
-from .recording import Event, Recording, Sketched, Step
-from .results import Failure, RankFacts
-from .sketch import sketch
+from .formats.results import Failure, RankFacts
+from .observations import Compilation, Inspection
+from .placements import CompileSites, Times
+from .projection import projection
+from .recording import Event, Projected, Recording, Step, Values
+from .steps import side_by_side
+from .system.files import safe_stem, write_atomic
 
-Part = Literal[
-    "step", "facts", "checkpoint", "audit", "compilation", "probes", "vote", "survey", "times"
+_LARGEST_INLINE_BYTES = 2048
+
+RecordKind = Literal[
+    "step",
+    "facts",
+    "checkpoint",
+    "inspection",
+    "compilation",
+    "probes",
+    "progress",
+    "sites",
+    "times",
 ]
 
 
@@ -31,9 +45,22 @@ class Stored:
     shape: tuple[int, ...]
 
     def load(self) -> Tensor:
-        if 0 in self.shape:
-            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
         raw = torch.from_numpy(np.fromfile(self.path, dtype=np.uint8))
+        return raw.view(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Inline:
+    """A tensor so small that it is kept inside its step's record, since a file would cost more."""
+
+    data: bytes
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def load(self) -> Tensor:
+        if not self.data:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        raw = torch.frombuffer(bytearray(self.data), dtype=torch.uint8)
         return raw.view(self.dtype).reshape(self.shape)
 
 
@@ -71,27 +98,29 @@ class Store:
         (path := self.scratch / self.name).mkdir(exist_ok=True)
         return path
 
-    def put_tensor(self, tensor: Tensor) -> Stored:
+    def put_tensor(self, tensor: Tensor) -> Values:
         data = raw_bytes(tensor)
+        if len(data) <= _LARGEST_INLINE_BYTES:
+            return Inline(bytes(data), tensor.dtype, tuple(tensor.shape))
         path = self.scratch / "tensors" / hashlib.sha256(data).hexdigest()
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
             write_atomic(path, data)
         return Stored(path, tensor.dtype, tuple(tensor.shape))
 
-    def put_sketch(self, tensor: Tensor, *, with_sample: bool) -> Sketched:
-        sums, numel = sketch(tensor), max(1, tensor.numel())
+    def put_projection(self, tensor: Tensor, *, with_sample: bool) -> Projected:
+        sums, numel = projection(tensor), max(1, tensor.numel())
         dense = tensor.to_dense() if with_sample else None
         sample = None if dense is None else self.put_tensor(dense.flatten()[:: 1 + numel // 4096])
-        return Sketched(
+        return Projected(
             self.put_tensor(sums), tensor.dtype, float(sums.norm()) / numel**0.5, sample
         )
 
-    def put(self, part: Part, rank: int, number: int, value: object) -> None:
+    def put(self, part: RecordKind, rank: int, number: int, value: object) -> None:
         _Pickler(buffer := io.BytesIO()).dump(value)
         write_atomic(self.directory / f"rank{rank}.{part}{number}", buffer.getvalue())
 
-    def get(self, part: Part, rank: int, numbers: Iterable[int]) -> Any:
+    def get(self, part: RecordKind, rank: int, numbers: Iterable[int]) -> Any:
         """What the rank wrote at the last of these steps at which it wrote anything, or None."""
         for number in sorted(numbers, reverse=True):
             if (path := self.directory / f"rank{rank}.{part}{number}").exists():
@@ -111,22 +140,38 @@ class Store:
         return frozenset(Event(path.stem) for path in self.directory.glob("*.event"))
 
     def read(
-        self, launches: Iterable[tuple[range, int]], failures: list[Failure], timed_out: bool
+        self, launches: Sequence[tuple[range, int]], failures: list[Failure], timed_out: bool
     ) -> Recording:
         """`launches` has the steps and the world size of each start. A restart makes two."""
         steps: list[list[Step]] = []
         ranks: dict[int, RankFacts] = {}
         for numbers, world_size in launches:
-            for number in numbers:
-                recorded = [self.get("step", rank, [number]) for rank in range(world_size)]
-                if number > len(steps) + 1 or None in recorded:
-                    break
-                steps.append(recorded)
+            if numbers.start == len(steps) + 1:
+                steps += side_by_side([self._steps(rank, numbers) for rank in range(world_size)])
             for rank in range(world_size):
                 facts = self.get("facts", rank, numbers) or RankFacts()
                 ranks[rank] = _across_restart(ranks[rank], facts) if rank in ranks else facts
-        backends = sorted(path.stem for path in self.directory.glob("*.backend"))
-        return Recording(steps, list(ranks.values()), failures, timed_out, backends)
+
+        def latest(kind: RecordKind, default: Any) -> list[Any]:
+            return [self.get(kind, rank, range(launches[-1][0].stop)) or default for rank in ranks]
+
+        return Recording(
+            steps,
+            list(ranks.values()),
+            failures,
+            timed_out,
+            backends=sorted(path.stem for path in self.directory.glob("*.backend")),
+            events=self.events(),
+            inspections=latest("inspection", Inspection()),
+            compilations=latest("compilation", Compilation()),
+            probes=latest("probes", []),
+            checkpoints=latest("checkpoint", None),
+            compile_sites=latest("sites", CompileSites()),
+            times=latest("times", Times()),
+        )
+
+    def _steps(self, rank: int, numbers: range) -> list[Step]:
+        return list(takewhile(bool, (self.get("step", rank, [number]) for number in numbers)))
 
 
 def _across_restart(before: RankFacts, after: RankFacts) -> RankFacts:

@@ -1,4 +1,4 @@
-"""Private torch APIs. The only other uses are in observe/dynamo.py and observe/adapters.py.
+"""Private torch APIs. The only other uses are in instrument/.
 
 Imports are local: most callers of this package never need Dynamo.
 """
@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree
+
+from . import patches
 
 # The attribute under which each wrapper keeps the module that it wraps.
 WRAPPED_UNDER = {
@@ -84,24 +86,25 @@ def configure_compiler(*, optimize_ddp: bool | str | None, fallback_random: bool
 parse_to = torch._C._nn._parse_to  # What Module.to reads its arguments with.
 
 
-def enter_everywhere(mode: Callable[[], TorchFunctionMode]) -> None:
+def enter_everywhere(mode: Callable[[], TorchFunctionMode], layer: patches.Layer) -> None:
     """Put a new `mode()` in force in this thread, in every later one, and in backward passes."""
-    autograd: Any = torch.autograd
-    thread: Any = threading.Thread
-    run_backward, bootstrap = autograd._engine_run_backward, thread._bootstrap_inner
     kind = type(mode().__enter__())
 
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        """torch takes a mode off the stack while it handles a call, such as that of backward."""
-        in_force = any(type(one) is kind for one in _get_current_function_mode_stack())
-        with nullcontext() if in_force else mode():
-            return run_backward(*args, **kwargs)
+    def in_backward_passes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            """torch takes a mode off the stack while it handles a call, such as backward."""
+            in_force = any(type(one) is kind for one in _get_current_function_mode_stack())
+            with nullcontext() if in_force else mode():
+                return run_backward(*args, **kwargs)
 
-    def start(self: threading.Thread) -> None:
+        return untraced(backward)
+
+    patches.wrap(torch.autograd, "_engine_run_backward", in_backward_passes, layer)
+
+    @patches.around(threading.Thread, "_bootstrap_inner", layer)
+    def start(bootstrap: Callable[..., None], thread: threading.Thread) -> None:
         with mode():
-            bootstrap(self)
-
-    autograd._engine_run_backward, thread._bootstrap_inner = untraced(backward), start
+            bootstrap(thread)
 
 
 def trace_as_python(names: list[str]) -> None:
@@ -120,14 +123,19 @@ def trace_as_python(names: list[str]) -> None:
 def edit_traced_nodes(edit: Callable[[str, Any, Any, Any], tuple[Any, Any, Any]]) -> None:
     """`edit` gets each node's kind, target, args and kwargs, and returns the last three."""
     tracer: Any = importlib.import_module("torch._dynamo.output_graph").SubgraphTracer
-    create = tracer.create_proxy
 
+    @patches.around(tracer, "create_proxy", patches.Layer.ENVIRONMENT)
     def create_proxy(
-        self: Any, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+        create: Any,
+        self: Any,
+        kind: str,
+        target: Any,
+        args: Any,
+        kwargs: Any,
+        *rest: Any,
+        **more: Any,
     ) -> Any:
         return create(self, kind, *edit(kind, target, args, kwargs), *rest, **more)
-
-    tracer.create_proxy = create_proxy
 
 
 def configure(module: str, name: str, value: object) -> None:
@@ -142,7 +150,9 @@ def backward_follows_autocast() -> bool:
 
 def allow_global_hooks() -> None:
     """A compiled module warns of them, and a script may have made warnings errors."""
-    vars(nn.modules.module)["_has_any_global_hook"] = lambda: False
+    patches.replace(
+        nn.modules.module, "_has_any_global_hook", lambda: False, patches.Layer.OBSERVER
+    )
 
 
 def module_hooks(module: nn.Module) -> dict[int, Any]:

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..core.recording import Sketched, Table, TensorRecord
+from ..core.recording import Projected, Table, TensorRecord
 from ..core.topology import Layout
 from .measure import rms
 
@@ -40,8 +40,8 @@ class Whole:
         return sum(shard.layout.local_numel for shard in self.shards) == self.numel
 
     @property
-    def sketched(self) -> bool:
-        return any(isinstance(shard.values, Sketched) for shard in self.shards)
+    def projected(self) -> bool:
+        return any(isinstance(shard.values, Projected) for shard in self.shards)
 
     @cached_property
     def rms(self) -> float:
@@ -51,7 +51,7 @@ class Whole:
         """Of a sketched tensor, a vector with the same RMS, and the same distances to others."""
         if self.dtype is None:
             return None
-        if self.sketched:
+        if self.projected:
             sums = torch.cat([shard.values.load() for shard in self.shards if shard.values])
             return sums * math.sqrt(sums.numel() / self.numel)
         if not self.layout.shard and (values := self.shards[0].values):
@@ -66,7 +66,7 @@ class Whole:
 
     def first_rank_past(self, expected: Tensor | None, limit: float) -> int:
         """The first rank whose own shard is further than `limit` from `expected`."""
-        if self.sketched:
+        if self.projected:
             own = self.load()
             if own is None or expected is None or own.shape != expected.shape:
                 return self.ranks[0]

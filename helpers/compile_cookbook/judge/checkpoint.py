@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from ..core.formats.results import CheckpointFault, Remark
 from ..core.recording import Checkpoint, Recording
-from ..core.results import CheckpointFault, Remark
 from .assemble import assemble, seen_from
 
 

@@ -8,13 +8,13 @@ from operator import attrgetter
 
 import torch
 
+from ..core.formats.results import Comparison, Kind, Problem
 from ..core.recording import Step, Table
-from ..core.results import Comparison, Kind, Problem
 from ..core.topology import Topology
-from . import allowance
-from .allowance import FULL_PRECISION, Precision, Tolerances
+from . import tolerances
 from .assemble import Whole, assemble, seen_from
 from .measure import Tolerance, compare
+from .tolerances import FULL_PRECISION, Precision, Tolerances
 
 Ranks = Sequence[Step]  # One step, on every rank.
 Steps = Sequence[Ranks]
@@ -47,12 +47,12 @@ def compare_copies(
         found = problem(number, have.ranks[0], kind, name, Problem.NOT_COVERED)
         return found if not want or want.covered else replace(found, problem=None, judgeable=False)
     if have == want and kind in ("buffer", "replica"):  # Such as a mask that holds -inf.
-        return Comparison(number, have.ranks[0], kind, name, 0.0, tolerance.allowance)
+        return Comparison(number, have.ranks[0], kind, name, 0.0, tolerance.relative)
     expected = want.load() if want else None
     found = compare(number, have.ranks[0], kind, name, have.load(), expected, tolerance)
     if not found.failed:
         return found
-    return replace(found, rank=have.first_rank_past(expected, tolerance.allowance * tolerance.size))
+    return replace(found, rank=have.first_rank_past(expected, tolerance.relative * tolerance.size))
 
 
 def _names(expected: Expected, kind: Kind, have: Tables, want: Tables) -> Iterator[Comparison]:
@@ -77,12 +77,12 @@ def _values(
         views = [seen_from(rank, copies) for copies in assembled]
         if (key := tuple(tuple(view.items()) for view in views)) not in allowed:
             allowed[key] = allow(*views)
-        tolerances = allowed[key]
+        by_name = allowed[key]
         for name, copy in ((n, c) for n, copies in actual.items() for c in copies):
             if copy.ranks[0] != rank:
                 continue
             want = views[0].get(name)
-            exact = tolerances.get(name) or Tolerance(want.rms if want else 0, FULL_PRECISION.floor)
+            exact = by_name.get(name) or Tolerance(want.rms if want else 0, FULL_PRECISION.floor)
             row = passed.get((name, copy, want)) or compare_copies(
                 number, kind, name, copy, want, exact
             )
@@ -99,7 +99,7 @@ def _losses(ranks: Ranks, expected: Expected) -> Iterator[Comparison]:
         (a.loss, b.loss) for run in expected.rounded for a, b in zip(run, baseline, strict=True)
     ]
     moved = max((abs(a - b) for a, b in pairs if a is not None and b is not None), default=0.0)
-    allowed = allowance.tolerances(
+    allowed = tolerances.for_rounding(
         {"loss": expected.loss_size}, {"loss": moved}, expected.precision
     )
     for rank, (have, want) in enumerate(zip(ranks, expected.ranks, strict=True)):
@@ -116,7 +116,7 @@ def _table(ranks: Ranks, expected: Expected, kind: Kind, of: Callable[[Step], Ta
     have, want, baseline, *rounded = ([of(step) for step in run] for run in runs)
     # A gradient that the control lost too is still missing. Buffers are the control's alone.
     rows = list(_names(expected, kind, have, baseline if kind == "gradient" else want))
-    allow = partial(allowance.calibrated, expected.precision)
+    allow = partial(tolerances.calibrated, expected.precision)
     return [*rows, *_values(expected.number, kind, have, [want, baseline, *rounded], allow)]
 
 
@@ -141,7 +141,9 @@ def compare_updates(ranks: Ranks, expected: Expected) -> Rows:
     """`expected` is what an optimizer made of the same weights and the same gradients."""
     runs = [ranks, expected.ranks, *expected.rounded]
     have, want, *rounded = ([step.weights for step in run] for run in runs)
-    allow = allowance.calibrated_updates if rounded else partial(allowance.followed_updates, ranks)
+    allow = (
+        tolerances.calibrated_updates if rounded else partial(tolerances.followed_updates, ranks)
+    )
     before = [step.before for step in expected.ranks]
     rows = _values(expected.number, "update", have, [want, before, *rounded], allow)
     # A factor of the weight says nothing of its update.

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..core.results import Comparison
-from .allowance import MARGIN, Precision, sizes_of
+from ..core.formats.results import Comparison
 from .assemble import Whole, assemble, seen_from
 from .compare import Ranks, Steps
-from .measure import pooled_rms, projection, relative
+from .measure import best_factor, pooled_rms, relative
+from .tolerances import MARGIN, Precision, sizes_of
 
 TYPICAL = "the median parameter"
 _ENOUGH_ELEMENTS = 64  # For one tensor's errors to cancel by themselves.
@@ -37,7 +37,7 @@ def _excess(have: Whole | None, want: Whole) -> tuple[float, float] | None:
     actual, expected = have.load() if have else None, want.load()
     if actual is None or expected is None or actual.shape != expected.shape:
         return None
-    factor, gap = projection(actual, expected)
+    factor, gap = best_factor(actual, expected)
     return (factor - 1, relative(gap, want.rms)) if math.isfinite(factor) else None
 
 
@@ -79,11 +79,11 @@ def _finding(name: str, samples: list[_Sample], floor: float) -> Comparison | No
 
 
 def common_factors(
-    run: Steps, control: Steps, precision: Precision, rounded: Sequence[Steps]
+    run: Steps, eager_run: Steps, precision: Precision, rounded: Sequence[Steps]
 ) -> list[Comparison]:
     """Only findings. One scalar that is rounded twice, such as a clipping norm, is allowed."""
     series: defaultdict[object, list[_Sample]] = defaultdict(list)
-    for index, (have, want) in enumerate(zip(run, control, strict=False)):
+    for index, (have, want) in enumerate(zip(run, eager_run, strict=False)):
         if precision.low_names and (others := [s[index] for s in rounded if index < len(s)]):
             for key, sample in _samples(index + 1, have, want, others, precision):
                 series[key].append(sample)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..core.results import Comparison, Kind, Problem
+from ..core.formats.results import Comparison, Kind, Problem
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A tensor may be off by `allowance` times `size`."""
+    """A tensor may be off by `relative` times `size`."""
 
     size: float
-    allowance: float
+    relative: float
     judgeable: bool = True
 
 
@@ -69,16 +69,16 @@ def compare(
         problem = f"has shape {tuple(actual.shape)} instead of {tuple(expected.shape)}"
     elif math.isfinite(gap := distance(actual, expected)):
         error = relative(gap, tolerance.size)
-        if error > tolerance.allowance:
+        if error > tolerance.relative:
             scale = _common_factor(actual, expected, gap)
     elif bool(expected.isfinite().all()):
         problem = Problem.NOT_FINITE
     else:
         judgeable = False
-    return Comparison(step, rank, kind, name, error, tolerance.allowance, judgeable, problem, scale)
+    return Comparison(step, rank, kind, name, error, tolerance.relative, judgeable, problem, scale)
 
 
-def projection(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+def best_factor(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """The factor that takes `expected` closest to `actual`, and their distance as they are."""
     wide, target = _wide(actual.to(expected.device)), _wide(expected)
     along = (wide * target.conj()).sum().real / target.abs().square().sum()
@@ -89,5 +89,5 @@ def _common_factor(actual: Tensor, expected: Tensor, gap: float) -> float | None
     """The factor that explains nearly all of the difference, if one does."""
     if actual.numel() < 2 or actual.is_complex():
         return None
-    factor, _ = projection(actual, expected)
+    factor, _ = best_factor(actual, expected)
     return factor if distance(actual, factor * _wide(expected)) < 0.05 * gap else None

@@ -7,13 +7,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..core.recording import Sketched, Step, Table, TensorRecord
-from ..core.results import Comparison, Problem
-from . import allowance
-from .allowance import FULL_PRECISION, Precision
+from ..core.formats.results import Comparison, Problem
+from ..core.recording import Projected, Step, Table, TensorRecord
+from . import tolerances
 from .assemble import Whole, assemble, seen_from
 from .compare import Ranks, Steps, compare_copies, problem
 from .measure import Tolerance, relative
+from .tolerances import FULL_PRECISION, Precision
 
 _ENOUGH_ELEMENTS = 16  # Fewer can all keep their update by chance, if it follows only a sign.
 
@@ -47,7 +47,7 @@ def _pairs(
 
     @cache
     def sizes() -> dict[str, float]:
-        return allowance.floored_sizes(allowance.sizes_of(seen_from(0, copies)), Precision())
+        return tolerances.floored_sizes(tolerances.sizes_of(seen_from(0, copies)), Precision())
 
     for name, found in copies.items():
         firsts: dict[object, Whole] = {}
@@ -92,13 +92,13 @@ def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> T
             for tables in zip(*((s.gradients, s.before, s.weights) for s in ranks), strict=True)
         )
         own, other = (seen_from(whole.ranks[0], gradients).get(name) for whole in (copy, first))
-        if other and (error := relative(allowance.gap(own, other), other.rms)):
+        if other and (error := relative(tolerances.gap(own, other), other.rms)):
             if not before:  # A recipe, whose audit judges each rank's update by its own gradient.
                 return Tolerance(math.inf, FULL_PRECISION.floor)
             ends = (seen_from(first.ranks[0], table).get(name) for table in (before, after))
-            allowed += allowance.MARGIN * math.sqrt(min(error, 1.0)) * allowance.gap(*ends)
+            allowed += tolerances.MARGIN * math.sqrt(min(error, 1.0)) * tolerances.gap(*ends)
             # Past this, a true zero looks like a small gradient that is never reduced.
-            judgeable &= error <= allowance.LOW_PRECISION.floor
+            judgeable &= error <= tolerances.LOW_PRECISION.floor
     return Tolerance(allowed / FULL_PRECISION.floor, FULL_PRECISION.floor, judgeable)
 
 
@@ -213,9 +213,9 @@ def ignored_rank(
     moved: dict[str, Tensor] = {}
     changed: dict[str, Tensor] = {}
     found: dict[str, bool] = {}
-    sketched = any(isinstance(one.values, Sketched) for one in plain[-1][0].before.values())
+    projected = any(isinstance(one.values, Projected) for one in plain[-1][0].before.values())
     # Sketched weights are not set back after a step, so the two runs part with the first one.
-    for ranks, others in zip(plain[:1] if sketched else plain, negated, strict=False):
+    for ranks, others in zip(plain[:1] if projected else plain, negated, strict=False):
         for step, other in zip(ranks, others, strict=True):
             for name, weight in (item for item in step.weights.items() if item[0] in names):
                 if weight.layout.shard or name not in other.weights:  # Nothing to set beside it.
@@ -236,10 +236,10 @@ def ignored_rank(
         if proof or counts[0][1] > 0.99 * counts[0][0]:
             found[name] = proof
     unseen = (name for name in names if name not in moved or not moved[name].any())
-    return dict.fromkeys(unseen if sketched else (), False) | found
+    return dict.fromkeys(unseen if projected else (), False) | found
 
 
 def _flat(record: TensorRecord) -> Tensor:
     assert record.values is not None
-    sample = record.values.sample if isinstance(record.values, Sketched) else None
+    sample = record.values.sample if isinstance(record.values, Projected) else None
     return (sample or record.values).load().flatten()

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..core.formats.results import Comparison, Note, Obstacle, Remark
 from ..core.recording import Event, Recording
-from ..core.results import Comparison, Note, Obstacle, Remark
 from ..core.topology import Topology
-from .allowance import Precision, floored_sizes, gap, makes_kernels, sizes_of
 from .assemble import assemble, seen_from
 from .compare import Expected, Ranks, Steps, compare_step, compare_updates, reached_by_low_precision
 from .factor import common_factors
 from .measure import pooled_rms
+from .tolerances import Precision, floored_sizes, gap, makes_kernels, sizes_of
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,17 @@ class Alignment:
     remark: Remark | None = None  # An obstacle, or a note.
 
 
-def align(subject: Recording, control: Recording) -> Alignment:
-    for done, (have, want) in enumerate(zip(subject.steps, control.steps, strict=False)):
+def align(compiled_run: Recording, eager_run: Recording) -> Alignment:
+    for done, (have, want) in enumerate(zip(compiled_run.steps, eager_run.steps, strict=False)):
         if [s.weights.keys() for s in have] != [s.weights.keys() for s in want]:
             return Alignment(0, Remark(Obstacle.OTHER_PARAMETERS, step=done + 1))
         if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
             kind = Note.STEPS_LEFT_OUT if done else Obstacle.SKIPPED_STEP
             return Alignment(done, Remark(kind, step=done + 1))
         coarse = any(step.conditions.low_precision_update for step in have)
-        if coarse and Event.SKETCHED in subject.events:  # Its weights cannot be set back.
+        if coarse and Event.PROJECTED in compiled_run.events:  # Its weights cannot be set back.
             return Alignment(done + 1, Remark(Note.ONE_UPDATE, step=done + 1))
-    compiled, eager = len(subject.steps), len(control.steps)
+    compiled, eager = len(compiled_run.steps), len(eager_run.steps)
     if not (compiled and eager):
         where = " in one of the runs" if compiled or eager else ""
         return Alignment(0, Remark(Obstacle.NO_STEP, where=where))
@@ -51,25 +51,25 @@ def _loss_scale(ranks: Ranks) -> float:
 
 
 def _expectations(
-    control: Steps, precision: Precision, rounded: Sequence[Steps] = ()
+    eager_run: Steps, precision: Precision, rounded: Sequence[Steps] = ()
 ) -> Iterator[Expected]:
-    size = _loss_scale(control[0])
-    for index, ranks in enumerate(control):
+    size = _loss_scale(eager_run[0])
+    for index, ranks in enumerate(eager_run):
         size = max([size, *(abs(s.loss) for s in ranks if s.loss and math.isfinite(s.loss))])
         others = [steps[index] for steps in rounded if index < len(steps)]
         yield Expected(index + 1, Topology(len(ranks)), ranks, precision, size, others)
 
 
 def compare_runs(
-    run: Steps, control: Steps, precision: Precision, rounded: Sequence[Steps] = ()
+    run: Steps, eager_run: Steps, precision: Precision, rounded: Sequence[Steps] = ()
 ) -> list[Comparison]:
     """`rounded` are the control with other rounding, and widen the allowance."""
     rows: list[Comparison] = []
-    for ranks, expected in zip(run, _expectations(control, precision, rounded), strict=False):
+    for ranks, expected in zip(run, _expectations(eager_run, precision, rounded), strict=False):
         uncalibrated = Expected(expected.number, expected.topology, expected.ranks, precision, 0.0)
         rows += (_carried_over(row, expected) for row in compare_step(ranks, expected))
         rows += compare_updates(ranks, uncalibrated)
-    return common_factors(run, control, precision, rounded) + [
+    return common_factors(run, eager_run, precision, rounded) + [
         _capped(row, precision) for row in rows
     ]
 
@@ -96,19 +96,19 @@ def _capped(row: Comparison, precision: Precision) -> Comparison:
     return replace(row, allowance=cap, judgeable=True) if within else row
 
 
-def low_precision_names(perturbed: Steps, control: Steps, precision: Precision) -> frozenset[str]:
+def low_precision_names(perturbed: Steps, eager_run: Steps, precision: Precision) -> frozenset[str]:
     """`perturbed` is the control with every 16-bit value moved by a rounding."""
-    pairs = zip(perturbed, _expectations(control, precision), strict=False)
-    steps = (step for ranks in control for step in ranks)
+    pairs = zip(perturbed, _expectations(eager_run, precision), strict=False)
+    steps = (step for ranks in eager_run for step in ranks)
     held = (item for step in steps for item in [*step.weights.items(), *step.buffers.items()])
     types = ((name, record.values.dtype) for name, record in held if record.values)
     low = frozenset(name for name, dtype in types if dtype.is_floating_point and dtype.itemsize < 4)
     return low.union(*(reached_by_low_precision(*pair) for pair in pairs))
 
 
-def first_unequal_start(run: Steps, control: Steps, precision: Precision) -> str | None:
+def first_unequal_start(run: Steps, eager_run: Steps, precision: Precision) -> str | None:
     """A parameter that the two runs did not even begin with alike."""
-    tables = [assemble([step.before for step in steps[0]]) for steps in (run, control)]
+    tables = [assemble([step.before for step in steps[0]]) for steps in (run, eager_run)]
     for rank in range(len(run[0])):
         have, want = (seen_from(rank, table) for table in tables)
         if have != want:

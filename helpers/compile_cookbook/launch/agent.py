@@ -1,7 +1,11 @@
 """The process that starts ranks, watches them, and removes them when its client goes away.
 
-It reads one launch directory per line on standard input. It must stay single-threaded and must
-never touch CUDA or compile anything, because ranks are forked from it.
+It reads one launch per line on standard input. Ranks are forked from it, so it must stay
+single-threaded, and must never use CUDA or compile anything.
+
+Forked processes share their parent's hash seed, and so would all iterate over a set of strings in
+the same order, which the ranks of a real job do not. A script's ranks therefore come from two
+agents with different seeds. The first one watches the launch, and the second only starts its share.
 """
 
 import gc
@@ -10,69 +14,51 @@ import json
 import os
 import select
 import sys
-import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
-from ..core import scratch, torch_private
-from ..core.results import Failure
-from . import failures
-from . import rank as rank_module
-from .command import CommandWatch
-from .hosted_watch import HostedWatch
-from .processes import adopt_orphans, die_with_parent, is_alive, stop_descendants, wait_until
-from .protocol import LaunchDirectory, Outcome, Request, python_code
+from ..core.system import scratch
+from . import cuda
+from .processes import adopt_orphans, die_with_parent, stop_descendants, wait_until
+from .protocol import LaunchDirectory, Outcome, Request
+from .starting import Children
+from .watch.command import CommandLaunch
+from .watch.framework import FrameworkLaunch
+from .watch.loop import watch
+from .watch.own_ranks import OwnLaunch
 
 
 class ClientGone(Exception):
     pass
 
 
-def _start(directory: LaunchDirectory, request: Request) -> PContext:
-    ranks, path = range(request.world_size), str(directory.path)
-    if request.hosted:
-        ranks, path = range(1), str(directory.launcher.path)
-    program = () if request.fork else ("-Pc", python_code(rank_module.__name__))
-    return start_processes(
-        name="cookbook",
-        entrypoint=rank_module.main if request.fork else sys.executable,
-        args={rank: (*program, path, str(rank)) for rank in ranks},
-        envs={rank: request.environment(rank, directory.path.name) for rank in ranks},
-        logs_specs=DefaultLogsSpecs(log_dir=os.path.join(path, "elastic")),
-        start_method="fork",
-    )
-
-
-def _reap() -> None:
-    with suppress(ChildProcessError):
+def _has_no_children() -> bool:
+    """This also reaps those that have ended."""
+    try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
+    except ChildProcessError:
+        return True
+    return False
 
 
-def _stacks(directory: LaunchDirectory, ranks: dict[int, psutil.Process]) -> list[Failure]:
-    running = [r for r in ranks if is_alive(ranks[r]) and not directory.has("value", r)]
-    for rank in running:
-        with suppress(psutil.NoSuchProcess):
-            ranks[rank].send_signal(rank_module.STACK_SIGNAL)
-    wait_until(lambda: all(directory.text("stack", rank) for rank in running), 3.0)
-    time.sleep(0.1)  # A stack is written line by line.
-    stuck = [failures.stuck(directory, rank) for rank in running]
-    return stuck + [
-        Failure(rank, "had finished", "", "finished") for rank in ranks if rank not in running
-    ]
+def _end_all_descendants() -> None:
+    stop_descendants(psutil.Process())
+    wait_until(_has_no_children, 5.0)  # A process can be reaped only once all its threads are gone.
 
 
 class Agent:
-    def __init__(self, client_pid: int, owner: str) -> None:
-        self.client_pid, self.owner = client_pid, owner
+    def __init__(self, parent: int, can_fork: bool) -> None:
+        self._parent, self._can_fork = parent, can_fork
 
     def _wait_for_input(self, seconds: float) -> str | None:
         # The pipe alone is not proof of life: a process that the client forked holds it open too.
-        if os.getppid() != self.client_pid:
+        if os.getppid() != self._parent:
             raise ClientGone
         if not select.select([sys.stdin], [], [], seconds)[0]:
             return None
@@ -80,100 +66,92 @@ class Agent:
             return line
         raise ClientGone
 
-    def _watch(self, directory: LaunchDirectory, request: Request, context: PContext) -> Outcome:
-        ranks = {rank: psutil.Process(pid) for rank, pid in context.pids().items()}
-        if request.hosted:
-            watch = HostedWatch(directory, request, ranks[0])
-            return watch.outcome(lambda: self._wait_for_input(0.02))
-        deadline = time.monotonic() + request.timeout
+    def _pause(self, request: Request, children: Children) -> None:
+        self._wait_for_input(request.poll_seconds)
+        children.note_exits()
 
-        def peers(*failed: int) -> list[Failure]:
-            others = {rank: process for rank, process in ranks.items() if rank not in failed}
-            return _stacks(directory, others) if request.peer_stacks else []
+    def _start_and_watch(self, directory: LaunchDirectory, request: Request) -> None:
+        if request.layer:
+            request.layer.enter()
+        directory.put("started", os.getpid())
+        ranks = [] if request.command else [0] if request.hosted else request.ranks_of_agent(0)
+        own = directory.launcher if request.hosted else directory
+        children = Children(own, request, ranks, fork=self._can_fork)
+        kind = (
+            CommandLaunch if request.command else FrameworkLaunch if request.hosted else OwnLaunch
+        )
+        pause = partial(self._pause, request, children)
+        directory.put("ending", watch(kind(directory, request), pause))
 
-        while True:
-            if directory.has("stop"):  # A process has found that this run is no use.
-                return Outcome()
-            if failures.raised(directory, request.world_size):
-                time.sleep(0.2)  # The rank that caused it may be about to report, or to die.
-            gone = [r for r in ranks if not is_alive(ranks[r]) and not directory.has("value", r)]
-            if gone:
-                raised = failures.raised(directory, request.world_size) * request.peer_stacks
-                others = raised + peers(*gone, *(failure.rank for failure in raised))
-                ended = context.wait(timeout=2, period=0.05)  # This ends the others.
-                codes = {r: f.exitcode for r, f in ended.failures.items()} if ended else {}
-                deaths = [failures.death(directory, rank, codes.get(rank)) for rank in gone]
-                return Outcome(failures=deaths + others)
-            if raised := failures.raised(directory, request.world_size):
-                return Outcome(failures=raised + peers(*(failure.rank for failure in raised)))
-            if all(directory.has("value", rank) for rank in ranks):
-                return Outcome()
-            if time.monotonic() > deadline:
-                return Outcome(timed_out=True, failures=_stacks(directory, ranks))
-            self._wait_for_input(request.poll_seconds)
+    def _start_second_share(self, directory: LaunchDirectory, request: Request) -> None:
+        while not directory.has("started"):
+            if directory.has("outcome"):
+                return
+            self._wait_for_input(0.005)
+        if request.layer:
+            request.layer.join(directory.get("started"))
+        children = Children(directory, request, request.ranks_of_agent(1), fork=self._can_fork)
+        while not (directory.has("ending") or directory.has("outcome")):
+            self._pause(request, children)
 
-    def _run(self, directory: LaunchDirectory, request: Request) -> Outcome:
-        if request.command:
-            try:
-                return CommandWatch(directory).outcome(lambda: self._wait_for_input(0.05))
-            finally:
-                stop_descendants(psutil.Process())
-                _reap()
-        context = _start(directory, request)
-        try:
-            return self._watch(directory, request, context)
-        finally:
-            stop_descendants(psutil.Process())
-            context.close()
-            _reap()
-
-    def _run_in_sandbox(self, directory: LaunchDirectory, request: Request) -> Outcome:
-        """In a child, because a process can never leave the sandbox again."""
-        assert request.layer is not None
-        agent = os.getpid()
+    def _in_a_child(self, work: Callable[["Agent"], None], poll_seconds: float) -> None:
+        """A process can never leave a sandbox again, so the agent itself must not enter one."""
+        agent = Agent(os.getpid(), self._can_fork)
         if (child := os.fork()) == 0:
             try:
                 die_with_parent()
                 adopt_orphans()
-                request.layer.enter()
-                directory.put("ending", Agent(agent, self.owner)._run(directory, request))
+                work(agent)
+                _end_all_descendants()
             except BaseException:
                 traceback.print_exc()
             finally:
                 os._exit(0)
-        try:
-            while not os.waitpid(child, os.WNOHANG)[0]:
-                self._wait_for_input(request.poll_seconds)
-            self._wait_for_input(0)  # The child may have seen the client go first.
-        finally:
-            stop_descendants(psutil.Process())
-            _reap()
-        if directory.has("stop") and not directory.has("ending"):  # It could not be contained.
-            return Outcome()
-        return directory.get("ending")
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            self._wait_for_input(poll_seconds)
+        self._wait_for_input(0)  # The child may have been the first to see the client go.
 
-    def _launch(self, directory: LaunchDirectory) -> None:
-        request = directory.get("request")
-        run = self._run_in_sandbox if request.layer else self._run
-        directory.put("outcome", run(directory, request))
+    def _launch(self, directory: LaunchDirectory, is_second: bool) -> None:
+        request: Request = directory.get("request")
+        start = Agent._start_second_share if is_second else Agent._start_and_watch
+        try:
+            if request.layer:
+                self._in_a_child(lambda own: start(own, directory, request), request.poll_seconds)
+            else:
+                start(self, directory, request)
+        finally:
+            _end_all_descendants()
+        if is_second:
+            directory.put("second_agent_done", None)
+        elif directory.has("stop") and not directory.has("ending"):  # It could not be contained.
+            directory.put("outcome", Outcome())
+        else:
+            directory.put("outcome", directory.get("ending"))
 
     def serve(self) -> None:
-        try:
-            while True:
-                if line := self._wait_for_input(0.2):
-                    self._launch(LaunchDirectory(Path(json.loads(line))))
-        except ClientGone:
-            scratch.remove_all(self.owner)
+        while True:
+            if line := self._wait_for_input(0.2):
+                path, is_second = json.loads(line)
+                self._launch(LaunchDirectory(Path(path)), is_second)
+
+
+def _preload(modules: tuple[str, ...]) -> None:
+    from ..core import torch_private
+
+    with cuda.not_started_by_imports():
+        torch_private.preload_compiler()
+        for name in modules:
+            importlib.import_module(name)
 
 
 def start(client_pid: str, owner: str, kind: str, *modules: str) -> None:
     adopt_orphans()
     if kind == "preload":
         gc.disable()
-        torch_private.preload_compiler()
-        for name in modules:
-            importlib.import_module(name)
-        gc.freeze()  # Or each rank's collector walks, and so copies, all that it inherited.
+        _preload(modules)
+        gc.freeze()  # Otherwise each rank's collector would visit, and so copy, what it inherits.
         gc.enable()
-    Agent(int(client_pid), owner).serve()
+    with suppress(ClientGone):
+        Agent(int(client_pid), can_fork=kind == "preload" and not cuda.has_started()).serve()
+    scratch.remove_all(owner)
     os._exit(0)

@@ -1,10 +1,13 @@
 """Whether CUDA really starts. torch counts GPUs through the driver's management library, which
 also answers when the driver is too old for this torch, or the GPU is taken or unsupported."""
 
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -43,6 +46,31 @@ def _probe(visible: str | None) -> Probe:
     errors = [line for line in done.stderr.splitlines() if "Error: " in line]
     error = errors[-1] if errors else f"the process ended with status {done.returncode}"
     return Probe(problem=error.partition(". ")[0].rstrip("."))
+
+
+@contextmanager
+def not_started_by_imports() -> Iterator[None]:
+    """Have `torch.cuda.is_available()` ask the driver's management library, which survives a fork.
+
+    https://docs.pytorch.org/docs/stable/generated/torch.cuda.is_available.html
+    """
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    before, os.environ[name] = os.environ.get(name), "1"
+    yield
+    if before is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = before
+
+
+def has_started() -> bool:
+    """Whether this process has initialised a GPU's driver. Its forks could then not use CUDA."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    # Until cuInit has succeeded, the driver answers with CUDA_ERROR_NOT_INITIALIZED.
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
 
 
 def driver_version() -> str | None:

@@ -27,6 +27,8 @@ def for_ranks(*, use_gpus: bool, remote: bool) -> dict[str, str]:
     environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
     # A launcher, or ninja, must be this environment's, whether or not it was activated.
     environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    if path := environment.get("PYTHONPATH"):  # An agent outlasts a change of working directory.
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
     if not remote:  # Despite its name, this binds Ray to loopback on Linux too.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if not use_gpus:

@@ -7,10 +7,12 @@ DeepSpeed each start one. In a network namespace of their own, loopback is the o
 import fcntl
 import socket
 import struct
-
-from torch.distributed import TCPStore
+from typing import TYPE_CHECKING
 
 from ..sandbox import namespaces
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 
@@ -28,8 +30,10 @@ def isolate() -> bool:
     return allowed
 
 
-def loopback_store() -> TCPStore:
+def loopback_store() -> "TCPStore":
     """A store on a port of its own. Left to itself, TCPStore listens on every interface."""
+    from torch.distributed import TCPStore
+
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     return TCPStore(

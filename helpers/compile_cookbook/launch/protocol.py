@@ -1,17 +1,22 @@
 """What the client, the agent and the ranks leave for each other in a launch directory."""
 
 import pickle
+import socket
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ..core.files import write_atomic
-from ..core.results import Failure
+import psutil
+
+from ..core.formats.results import Failure
+from ..core.system.files import write_atomic
 from ..sandbox.layer import Layer
 
 LAUNCHER = "launcher"
+HASH_SEEDS = ("1", "2")
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -19,6 +24,36 @@ def python_code(module: str, call: str = "start(*sys.argv[1:])") -> str:
     """Makes `call` in `module`, whose imports garbage collection would slow by a fifth."""
     imports = f"import gc, sys; gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
     return f"{imports}; m.{call}"
+
+
+def hash_seed(rank: int) -> str:
+    """Ranks whose numbers differ in one bit get different seeds, so every group of a mesh whose
+    sizes are powers of two has both."""
+    return HASH_SEEDS[rank.bit_count() % 2]
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """It tells whoever watches a launch which process a rank is."""
+
+    host: str
+    pid: int
+    started: float
+    world_size: int
+    is_pooled: bool  # Its framework kills it once its function has returned, as Ray does.
+
+    @classmethod
+    def of(cls, pid: int, world_size: int, *, is_pooled: bool = False) -> Self:
+        started = psutil.Process(pid).create_time()
+        return cls(socket.gethostname(), pid, started, world_size, is_pooled)
+
+    def local_process(self) -> psutil.Process | None:
+        """None if the rank is on another machine, or has already gone."""
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            if self.host == socket.gethostname() and abs(process.create_time() - self.started) < 2:
+                return process
+        return None
 
 
 @dataclass(frozen=True)
@@ -37,16 +72,20 @@ class Request:
     world_size: int
     port: int
     timeout: float
-    fork: bool  # Fork the ranks from the agent, which has torch loaded, or start new interpreters.
     threads: int
     hosted: bool = False  # Start one process, in which a framework's launcher starts the ranks.
     deadline: float = 0.0  # For a hosted launch, by the wall clock, which its ranks share.
-    fixed_hashes: bool = False  # Sets of strings are ordered by rank, and alike in every launch.
+    two_hash_seeds: bool = False  # Whether the ranks get PYTHONHASHSEED from `hash_seed`.
+    agents: int = 1  # Forked ranks need one agent for each hash seed.
     variables: Mapping[str, str] = field(default_factory=dict)  # More for the ranks' environment.
     poll_seconds: float = 0.02
     command: Command | None = None
     layer: Layer | None = None  # The sandbox to run in.
     peer_stacks: bool = False  # When a rank fails, also say where the others were.
+
+    def ranks_of_agent(self, agent: int) -> list[int]:
+        ranks = range(self.world_size)
+        return [rank for rank in ranks if self.agents == 1 or hash_seed(rank) == HASH_SEEDS[agent]]
 
     def environment(self, rank: int, run_id: str) -> dict[str, str]:
         """What torchrun gives a rank on a single node, with every socket on loopback."""
@@ -68,8 +107,8 @@ class Request:
             "TORCHELASTIC_MAX_RESTARTS": 0,
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
-        if self.fixed_hashes:
-            values["PYTHONHASHSEED"] = rank + 1
+        if self.two_hash_seeds:
+            values["PYTHONHASHSEED"] = hash_seed(rank)
         return {name: str(value) for name, value in {**values, **self.variables}.items()}
 
 

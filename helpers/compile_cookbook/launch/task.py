@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from ..core.errors import UsageError
-from ..core.paths import is_cell
+from ..core.system.paths import is_cell
 
 INTERPRETER_PATH = tuple(sys.path)  # In a rank, before a task has added its sender's.
 

@@ -1,53 +1,97 @@
-"""What a check asks for."""
+"""A recipe's check, from the request to the result."""
 
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 
-from ..core.results import Verdict
-from ..core.settings import Settings
-from ..launch.hosted import Launch
-from ..launch.machine import versions
-from ..report.result import Result, new_result
-from ..workloads import Workload
-from ..workloads.plan import Loop, Plan
-from .frameworks import Framework
-from .job import Job
+from ..check.asking import CauseSearch, Check
+from ..check.baselines.one_process import OneProcessBaseline
+from ..check.engine import run_check
+from ..check.result import with_findings
+from ..core.errors import Unsupported, UsageError
+from ..core.formats.results import LAUNCHER_RANK, Failure
+from ..core.spec import RunSpec
+from ..instrument.changes import Inspect
+from ..launch.client import Launcher
+from ..launch.machine import Machine
+from ..report.result import Result, with_notes
+from ..report.sentences.verdict import what_happened
+from ..workloads.plan import Plan
+from .notes import notes
+from .request import RecipeRequest
+from .runs import RecipeRuns
+from .workload_trial import WorkloadFacts, try_workload
+
+_built_in_workloads: dict[object, WorkloadFacts] = {}
 
 
-@dataclass(frozen=True)
-class Check:
-    name: str
-    recipe: str
-    recommended: bool
-    train: Callable[[Job], object] | Path
-    settings: Settings
-    workload: Workload
-    loop: Loop
-    start: Callable[[Launch], object] | None = None
-    framework: Framework = field(default_factory=Framework)
+def main_runs(world_size: int) -> tuple[RunSpec, RunSpec]:
+    """The compiled run, and the eager run, which follows it."""
+    compiled = RunSpec("the recipe", compiled=True, world_size=world_size)
+    return compiled, RunSpec("without compile", False, world_size, compiled, (Inspect(),))
 
-    def result(self, verdict: Verdict, reason: str, hardware: str) -> Result:
-        """A result that says what was asked for, and nothing yet of what was seen."""
-        settings = self.settings
-        return new_result(
-            replace(settings, batch_size=settings.batch_size or self.workload.batch_size),
-            name=self.name,
-            recipe=self.recipe,
-            recommended=self.recommended,
-            verdict=verdict,
-            reason=reason,
-            device="xla" if self.framework.xla else settings.device,
-            model=settings.model if isinstance(settings.model, str) else self.workload.name,
-            hardware=hardware,
-            versions=versions(self.framework.packages),
+
+def check_recipe(
+    request: RecipeRequest, machine: Machine, on_status: Callable[[str], None]
+) -> Result:
+    """`request.settings` must have been placed on `machine`."""
+    started, settings = time.monotonic(), request.settings
+    with Launcher(
+        use_gpus=settings.device == "cuda",
+        preload=(*request.framework.preload, __name__),
+        remote=bool(settings.ray_address),
+    ) as launcher:
+        plan = request.plan(launcher.scratch)
+        most_ranks = max(stage.world_size for stage in plan.stages)
+        runs = RecipeRuns(request, plan, launcher, max(1, machine.cores // most_ranks), on_status)
+        workload = _workload_facts(runs, plan)
+        machine.require_room(replace(settings, world_size=most_ranks), workload.model_bytes)
+        where = machine.reference_device(settings, workload.model_size, workload.moments)
+        plan = replace(
+            plan,
+            random=workload.random,
+            stateful=workload.stateful,
+            model_size=workload.model_size,
+            reference_on_host=where != settings.device,
         )
+        runs = RecipeRuns(request, plan, launcher, runs.threads, on_status)
+        hardware = machine.describe(settings, workload.gpu)
+        may_draw = workload.draws or workload.stateful
+        check = Check(
+            runs,
+            *main_runs(plan.settings.world_size),
+            OneProcessBaseline(plan, runs.in_one_process, {}, workload.has_buffers, may_draw),
+            settings.steps,
+            settings.timeout,
+            # The known faults and the search are about Dynamo, which XLA does not use.
+            cause_search=CauseSearch.NONE if request.framework.xla else CauseSearch.FURTHER_RUNS,
+        )
+        compiled = runs.get(check.compiled)
+        for failure in compiled.failures:
+            if failure.rank == LAUNCHER_RANK and failure.exception == Unsupported.__name__:
+                return request.result("unsupported", failure.summary.partition(": ")[2], hardware)
+        result = with_findings(request.result("inconclusive", "", hardware), run_check(check))
+    return replace(
+        with_notes(result, notes(plan, compiled, runs.was_exposed)),
+        seconds=round(time.monotonic() - started, 1),
+        returned=compiled.returned,
+        logs=runs.logs(),
+    )
 
-    def plan(self, scratch: Path) -> Plan:
-        script = self.train if isinstance(self.train, Path) else None
-        plan = Plan(self.settings, self.workload, scratch, self.loop, script)
-        if not self.framework.xla:
-            return plan
-        devices = self.settings.world_size  # Under SPMD, one process takes the global batch.
-        settings = replace(self.settings, world_size=1, batch_size=devices * plan.batch_size)
-        return replace(plan, settings=settings, xla_devices=devices)
+
+def _workload_facts(runs: RecipeRuns, plan: Plan) -> WorkloadFacts:
+    """A built-in workload is tried once. The code of any other may change between checks."""
+    settings = plan.settings
+    built_in = isinstance(settings.model, str) and ":" not in settings.model and not plan.loop.adapt
+    sizes = plan.batch_size, settings.sequence_length, settings.depth, settings.experts
+    key = settings.model, settings.device, settings.precision, settings.seed, sizes
+    if built_in and key in _built_in_workloads:
+        return _built_in_workloads[key]
+    found = runs.in_one_process("trying the workload", partial(try_workload, plan))
+    if isinstance(found, Failure):
+        raise UsageError(
+            f"The workload does not run even in one process, with no wrapper and no compile: "
+            f"it {what_happened(found)}.\n\n{found.story}"
+        )
+    return _built_in_workloads.setdefault(key, found) if built_in else found

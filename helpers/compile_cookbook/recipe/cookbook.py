@@ -10,20 +10,20 @@ import torch
 from torch import nn
 
 from .. import workloads
+from ..core import frameworks, stacks
 from ..core.errors import CheckFailed, UsageError
-from ..core.results import Note, Remark
+from ..core.formats.results import Note, Remark
 from ..core.settings import Settings
 from ..launch import cuda
-from ..launch.hosted import Launch
+from ..launch.frameworks.hosted import Launch
 from ..launch.machine import Machine, require_reachable, versions
 from ..report.progress import RESULTS_COPY, progress, show
 from ..report.result import Result, Timing, with_notes
 from ..workloads.plan import Loop
-from . import frameworks
-from .check import Check
-from .inquiry import run_check
+from .check import check_recipe
 from .job import Job
 from .parameters import read_parameters
+from .request import RecipeRequest
 from .timed import Checked, run_timing
 
 
@@ -37,7 +37,7 @@ class Cookbook:
     def __init__(self, recipe: str = "custom", /, **parameters: object) -> None:
         self.recipe = recipe
         self.settings = Settings().updated(parameters)
-        self._framework = frameworks.of_recipe(recipe)
+        self._framework = stacks.framework_of(recipe)
         self._checked: dict[str, Checked] = {}
         workloads.for_settings(self.settings, self.placed.device)
         require_reachable(self.settings.ray_address)
@@ -140,7 +140,7 @@ class Cookbook:
         framework = self._framework
         if module := workloads.module_of(settings.model):
             framework = frameworks.with_model(framework, module)
-        check = Check(
+        check = RecipeRequest(
             name, self.recipe, recommended, train, settings, workload, loop, start, framework
         )
         _, result = self._checked[name] = self._run(check, needs_gpu)
@@ -173,7 +173,7 @@ class Cookbook:
             timing.save(self.settings.results_dir)
         return timing
 
-    def _run(self, check: Check, needs_gpu: str | None) -> Checked:
+    def _run(self, check: RecipeRequest, needs_gpu: str | None) -> Checked:
         """The check as it was placed on this machine, and its result."""
         machine, settings = Machine.detect(), check.settings
         sizes = [stage.world_size for stage in check.loop.stages(settings)]
@@ -194,7 +194,7 @@ class Cookbook:
         if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
             return check, check.result("unsupported", obstacle, machine.describe(placed))
         with progress(check.name) as on_status:
-            return check, run_check(check, machine, on_status)
+            return check, check_recipe(check, machine, on_status)
 
     def _overridden(self, used: Settings, overrides: Mapping[str, object]) -> list[Remark]:
         """A note for each parameter that the reader changed and this check does not follow."""
@@ -216,7 +216,9 @@ def _announce(result: Result, results_dir: Path | None, *, stop: bool = True) ->
     return result
 
 
-def _obstacle(check: Check, machine: Machine, ranks: int, needs_gpu: str | None) -> str | None:
+def _obstacle(
+    check: RecipeRequest, machine: Machine, ranks: int, needs_gpu: str | None
+) -> str | None:
     """Why the check's framework cannot run it here."""
     framework, advice = check.framework, f"Run it with a GPU for each of {ranks} ranks."
     if absence := framework.absence():

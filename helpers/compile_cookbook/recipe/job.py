@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset, default_collate
 
 from ..core.torch_private import map_tensors
-from ..launch.rank import report_status
-from ..observe.recorder import Recorder
+from ..instrument.recorder import Recorder
+from ..launch.in_rank.main import report_status
 from ..workloads.plan import Plan, Stage
 from .dataset import MicroBatches
 

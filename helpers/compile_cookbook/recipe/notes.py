@@ -2,23 +2,17 @@
 
 from collections.abc import Iterator
 
+from ..core.formats.results import Note, Remark
 from ..core.recording import Recording
-from ..core.results import Note, Remark
 from ..workloads.plan import Plan
 from ..workloads.real import MODELS
 
 
-def notes(
-    plan: Plan, subject: Recording, nudged_steps: list[int], exposed: bool
-) -> Iterator[Remark]:
-    settings, facts = plan.settings, subject.ranks[0]
+def notes(plan: Plan, compiled_run: Recording, exposed: bool) -> Iterator[Remark]:
+    settings, facts = plan.settings, compiled_run.ranks[0]
     if isinstance(settings.model, str) and settings.model in MODELS and settings.device == "cpu":
         real, millions = MODELS[settings.model], plan.model_size / 1e6
         yield Remark(Note.REDUCED_DEPTH, model=settings.model, real=real, millions=millions)
-    if plan.random:
-        yield Remark(Note.RANDOM_MODEL)
-    if nudged_steps:
-        yield Remark(Note.WIDER_ALLOWANCE, steps=nudged_steps)
     for stage in plan.stages[1:]:
         yield Remark(
             Note.RESTART,

@@ -4,27 +4,45 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..core import torch_private
-from ..core.recording import RunSpec
+from ..core import patches, torch_private
+from ..core.recording import Event
 from ..core.seeding import seed_all
-from ..launch.as_main import run_as_main
-from ..launch.worker import own_rank
-from ..observe import xla
-from ..observe.graphs import GraphWatcher
-from ..observe.hooks import OptimizerHooks
-from ..observe.recorder import Recorder
+from ..core.spec import RunSpec
+from ..core.store import Store
+from ..instrument.compilation import CompilationWatcher
+from ..instrument.compiler import xla
+from ..instrument.compiler.graphs import GraphWatcher
+from ..instrument.hooks import OptimizerHooks
+from ..instrument.inspection.names import copies_of_parameters
+from ..instrument.rank import Rank
+from ..instrument.recorder import OpenStep, Recorder
+from ..launch.in_rank.as_main import run_as_main
+from ..launch.in_rank.worker import own_rank
 from ..workloads.plan import Plan, Stage
 from .job import Job
 
 
-def _recorder(plan: Plan, stage: Stage, spec: RunSpec) -> Recorder:
-    """Also sets the compiler up, which must happen before the recipe starts."""
+@dataclass(frozen=True)
+class RecipeRun:
+    """It names its folders without their parent, which is elsewhere on another node."""
+
+    plan: Plan
+    spec: RunSpec
+    name: str
+    followed: str | None
+
+
+def _instrument(run: RecipeRun, stage: Stage, scratch: Path) -> Recorder:
+    """This also sets the compiler up, which must happen before the recipe starts."""
+    plan, spec = run.plan, run.spec
     # DDP reads optimize_ddp in its constructor. The default is left to whatever reached this rank,
     # and a script is left to itself.
     asked = plan.settings.optimize_ddp
@@ -33,24 +51,47 @@ def _recorder(plan: Plan, stage: Stage, spec: RunSpec) -> Recorder:
     )
     watcher = GraphWatcher
     if plan.xla_devices:
-        xla.configure(plan.xla_devices, control=not spec.compiled)
+        xla.configure(plan.xla_devices, eager=not spec.compiled)
         if not (spec.compiled and plan.settings.backend == "openxla"):
             watcher = xla.XlaWatcher
-    return Recorder(
-        spec,
-        plan.scratch,
-        steps=stage.steps,
-        model_size=plan.model_size,
-        watcher=watcher,
-    )
+    followed = Store(scratch, run.followed) if run.followed else None
+    options = {"steps": stage.steps, "model_size": plan.model_size, "watcher": watcher}
+    rank = Rank(spec, Store(scratch, run.name), followed, options)
+    CompilationWatcher(rank.recorder)
+    if spec.compiled:
+        _look_for_a_copy(rank.recorder)
+    else:
+        _note_what_optimizers_hold(rank.recorder)
+    rank.apply_changes()
+    return rank.recorder
+
+
+def _look_for_a_copy(recorder: Recorder) -> None:
+    """An EMA that never moves does not show in the gradients. It takes an eager run to find it."""
+
+    def look(step: OpenStep) -> None:
+        if not recorder.losses:
+            copies = copies_of_parameters(step, recorder.models)
+            if any(id(tensor) not in step.names for _, tensor in copies):
+                recorder.store.note(Event.KEEPS_A_COPY)
+
+    recorder.on_begin.append(look)
+
+
+def _note_what_optimizers_hold(recorder: Recorder) -> None:
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        groups = vars(optimizer).get("param_groups", [])
+        recorder.models.note_stepped([one for group in groups for one in group["params"]])
+
+    register_optimizer_step_pre_hook(before_step)
 
 
 def train_on_rank(
-    train: Callable[[Job], object], plan: Plan, stage: Stage, spec: RunSpec, scratch: Path
+    train: Callable[[Job], object], run: RecipeRun, stage: Stage, scratch: Path
 ) -> object:
-    plan, rank = replace(plan, scratch=scratch), own_rank()
+    plan, rank = replace(run.plan, scratch=scratch), own_rank()
     device = torch.device("xla") if plan.xla_devices else plan.claim_device()
-    job = Job(plan, stage, rank, device, _recorder(plan, stage, spec))
+    job = Job(plan, stage, rank, device, _instrument(run, stage, scratch))
     first = stage.steps.start
     seed_all(plan.settings.seed, "rank", plan.topology(first).data_rank(rank), first)
     return train(job)
@@ -58,20 +99,19 @@ def train_on_rank(
 
 def _watch_saves(recorder: Recorder, plan: Plan) -> None:
     """What a script saves under "model" is its checkpoint."""
-    save = torch.save
 
-    def watched_save(saved: Any, *args: Any, **kwargs: Any) -> None:
+    @patches.around(torch, "save", patches.Layer.OBSERVER)
+    def watched_save(save: Any, saved: Any, *args: Any, **kwargs: Any) -> None:
         save(saved, *args, **kwargs)
         if recorder.losses and isinstance(saved, dict) and isinstance(saved.get("model"), dict):
             recorder.record_checkpoint(plan.build_model(), saved["model"])
 
-    vars(torch)["save"] = watched_save
 
-
-def script_on_rank(path: Path, plan: Plan, spec: RunSpec, scratch: Path) -> None:
+def script_on_rank(path: Path, run: RecipeRun, scratch: Path) -> None:
     """A restart is torchrun's here: the last rank is killed, and the next attempt is stage two."""
+    plan = run.plan
     stage = plan.stages[-1 if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else 0]
-    recorder = _recorder(replace(plan, scratch=scratch), stage, spec)
+    recorder = _instrument(run, stage, scratch)
     dies = stage != plan.stages[-1] and own_rank() == stage.world_size - 1
 
     def before_backward() -> None:

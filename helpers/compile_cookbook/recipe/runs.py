@@ -1,4 +1,4 @@
-"""Launching a check's runs, and reading back what their ranks recorded."""
+"""Launching the runs of a recipe."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,53 +6,66 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.recording import Recording, RunSpec
+from ..check.runs import Runs
+from ..core.recording import Recording
+from ..core.spec import RunSpec
 from ..core.store import Store
 from ..launch.client import Launcher
 from ..launch.protocol import Outcome
 from ..workloads.plan import Plan
 from . import ranks
-from .check import Check
+from .request import RecipeRequest
 
-SUBJECT = RunSpec("subject", compiled=True)
-CONTROL = RunSpec("control", follow=SUBJECT.name)
+# Pages read `result.logs["subject-rank0"]`, so the two main runs have these names.
+_MAIN_RUNS = ("subject", "control")
 
 
-class Runs:
+class RecipeRuns(Runs):
     def __init__(
-        self, check: Check, launcher: Launcher, threads: int, on_status: Callable[[str], None]
+        self,
+        request: RecipeRequest,
+        plan: Plan,
+        launcher: Launcher,
+        threads: int,
+        on_status: Callable[[str], None],
     ) -> None:
-        self.outcomes: dict[str, Outcome] = {}
-        self._check, self._launcher = check, launcher
-        self._threads, self._on_status = threads, on_status
+        super().__init__(launcher.scratch)
+        self._request, self._plan, self._launcher = request, plan, launcher
+        self.threads, self._on_status = threads, on_status
+        self.was_exposed = False  # A framework's launcher ran with no network namespace around it.
 
-    def _options(self, label: str) -> dict[str, Any]:
-        return {
-            "timeout": self._check.settings.timeout,
-            "threads": self._threads,
-            "on_status": lambda status: self._on_status(f"{label}: {status}"),
-        }
+    def in_one_process(self, label: str, function: Callable[[], Any]) -> Any:
+        """Returns the function's value, or else its Failure."""
+        outcome = self._launcher.run(function, 1, **self._options(label))
+        return (outcome.failures or outcome.values)[0]
 
-    def in_one_process(self, label: str, function: Callable[[], object]) -> Outcome:
-        return self._launcher.run(function, 1, **self._options(label))
+    def _name(self, spec: RunSpec) -> str:
+        return _MAIN_RUNS[len(self)] if len(self) < len(_MAIN_RUNS) else super()._name(spec)
 
-    def _on_ranks(self, label: str, function: Callable[[Path], object], size: int) -> Outcome:
-        check, launcher, options = self._check, self._launcher, self._options(label)
-        if check.start is None:
-            return launcher.run(partial(function, launcher.scratch), size, **options)
-        batch_size = check.settings.batch_size or check.workload.batch_size
-        settings = replace(check.settings, world_size=size, batch_size=batch_size)
-        return launcher.run_hosted(check.start, function, settings, **options)
+    def _launch(self, spec: RunSpec, store: Store, followed: Store | None) -> Recording:
+        assert spec.world_size is not None
+        plan = replace(
+            self._plan, settings=replace(self._plan.settings, world_size=spec.world_size)
+        )
+        run = ranks.RecipeRun(plan, spec, store.name, followed.name if followed else None)
+        outcome = self._each_stage(run)
+        self.was_exposed |= outcome.exposed
+        launches = [(stage.steps, stage.world_size) for stage in plan.stages]
+        logs = {f"{store.name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
+        if outcome.launcher_log:
+            logs[f"{store.name}-launcher"] = outcome.launcher_log
+        recording = store.read(launches, outcome.failures, outcome.timed_out)
+        return replace(recording, logs=logs, returned=outcome.values)
 
-    def _each_stage(self, label: str, plan: Plan, spec: RunSpec) -> Outcome:
-        """Each stage on new ranks. Logs add up, and the rest is the last stage's."""
-        train = self._check.train
+    def _each_stage(self, run: ranks.RecipeRun) -> Outcome:
+        """Each stage runs on new ranks. The logs add up, and the rest is the last stage's."""
+        train, label = self._request.train, run.spec.label
         if isinstance(train, Path):
-            script = partial(ranks.script_on_rank, train, plan, spec)
-            return self._on_ranks(label, script, plan.settings.world_size)
-        logs = [""] * max(stage.world_size for stage in plan.stages)
-        for stage in plan.stages:
-            function = partial(ranks.train_on_rank, train, plan, stage, spec)
+            script = partial(ranks.script_on_rank, train, run)
+            return self._on_ranks(label, script, run.plan.settings.world_size)
+        logs = [""] * max(stage.world_size for stage in run.plan.stages)
+        for stage in run.plan.stages:
+            function = partial(ranks.train_on_rank, train, run, stage)
             outcome = self._on_ranks(label, function, stage.world_size)
             for rank, log in enumerate(outcome.logs):
                 logs[rank] += log
@@ -60,16 +73,17 @@ class Runs:
                 break
         return replace(outcome, logs=logs)
 
-    def record(self, plan: Plan, spec: RunSpec) -> Recording:
-        label = "the recipe" if spec.compiled else "without compile"
-        outcome = self.outcomes[spec.name] = self._each_stage(label, plan, spec)
-        launches = [(stage.steps, stage.world_size) for stage in plan.stages]
-        return Store(plan.scratch, spec.name).read(launches, outcome.failures, outcome.timed_out)
+    def _on_ranks(self, label: str, function: Callable[[Path], object], size: int) -> Outcome:
+        request, launcher, options = self._request, self._launcher, self._options(label)
+        if request.start is None:
+            return launcher.run(partial(function, launcher.scratch), size, **options)
+        batch_size = request.settings.batch_size or request.workload.batch_size
+        settings = replace(request.settings, world_size=size, batch_size=batch_size)
+        return launcher.run_hosted(request.start, function, settings, **options)
 
-    @property
-    def logs(self) -> dict[str, str]:
-        found: dict[str, str] = {}
-        for name, outcome in self.outcomes.items():
-            found |= {f"{name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
-            found |= {f"{name}-launcher": outcome.launcher_log} if outcome.launcher_log else {}
-        return found
+    def _options(self, label: str) -> dict[str, Any]:
+        return {
+            "timeout": self._request.settings.timeout,
+            "threads": self.threads,
+            "on_status": lambda status: self._on_status(f"{label}: {status}"),
+        }

@@ -11,21 +11,21 @@ from torch import nn
 
 from ..core import torch_private
 from ..core.errors import CheckFailed, UsageError, unknown
+from ..core.formats.timings import Variant
 from ..core.seeding import seed_all
 from ..core.settings import Settings
-from ..core.timings import Variant
 from ..launch.client import Launcher
+from ..launch.in_rank.worker import own_rank
 from ..launch.machine import Machine
 from ..launch.task import Task
-from ..launch.worker import own_rank
 from ..report.result import Result, Timing
 from ..timing.referee import referee
 from ..timing.turns import Turns
 from ..workloads.plan import Plan
-from .check import Check
 from .job import Job
+from .request import RecipeRequest
 
-Checked = tuple[Check, Result]
+Checked = tuple[RecipeRequest, Result]
 
 _MESH = ("world_size", "tp_size", "pp_size", "cp_size")
 _SHARED = ("device", "dist_backend", "model", "precision", "batch_size")
@@ -119,7 +119,7 @@ def _take_turns(train: Callable[[Job], object], plan: Plan, folder: Path) -> Non
     raise RuntimeError("A timed function must train for as long as job.batches() goes on.")
 
 
-def _task(check: Check, settings: Settings, scratch: Path) -> Task:
+def _task(check: RecipeRequest, settings: Settings, scratch: Path) -> Task:
     assert callable(check.train)
     on_all = replace(check, settings=replace(check.settings, world_size=settings.world_size))
     return Task.of(partial(_take_turns, check.train, on_all.plan(scratch)))

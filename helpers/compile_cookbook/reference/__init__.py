@@ -1,1 +1,1 @@
-"""What a run should compute: the float64 `replay`, and what `rounding` alone does to it."""
+"""What a recipe should compute. `replay` computes it, and `compare` holds a run against it."""

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from ..core.recording import Step, Table, in_memory
 from ..core.seeding import seeded
 from ..core.torch_private import map_tensors
+from ..instrument.model import structure
 from ..judge.assemble import Whole, assemble, seen_from
-from ..observe import structure
 from ..workloads.plan import Plan
 
 # The relative size of a nudge: a few float32 roundings.

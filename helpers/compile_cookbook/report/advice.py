@@ -4,14 +4,15 @@ import textwrap
 from pathlib import Path
 from typing import Self
 
-from ..core import serialize
-from ..core.advice import AdviceData, Row
-from ..core.files import safe_stem, write_new
-from ..core.text import printable
-from ..core.timings import spread
-from . import html, sandbox, text
+from ..core.formats import migrations, serialize
+from ..core.formats.advice import AdviceData, Row
+from ..core.formats.timings import spread
+from ..core.system.files import safe_stem, write_new
+from ..core.system.text import printable
+from . import html, text
 from .result import Result, save_with_page
-from .wording import count
+from .sentences import sandbox
+from .sentences.verdict import count
 
 _REHEARSAL = (
     "Nothing was timed: this was a rehearsal on CPUs, which says nothing of a GPU's speed or "
@@ -98,6 +99,10 @@ class Advice(AdviceData):
 
     def to_json(self) -> str:
         return serialize.dumps(self)
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        return serialize.load(cls, path, "advice", migrations.upgrade_files).with_results([])
 
     def save(self, directory: Path) -> None:
         """The JSON, a page, the patch, and each order's own check."""

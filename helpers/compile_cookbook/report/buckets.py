@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..core.results import Bucket, RankFacts
+from ..core.formats.results import Bucket, RankFacts
 from . import html
 
 

@@ -1,10 +1,11 @@
 """The wording that the HTML and the text report share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from ..core.results import RankFacts, ResultData
-from . import cause, sandbox
-from .wording import count
+from ..core.formats.results import RankFacts, ResultData
+from ..core.system.text import printable
+from .sentences import cause, sandbox
+from .sentences.verdict import count
 
 
 def outcome(result: ResultData) -> str:
@@ -12,6 +13,10 @@ def outcome(result: ResultData) -> str:
     return result.verdict + f", with {count(len(result.warnings), 'warning')}" * bool(
         result.warnings
     )
+
+
+def heading(result: ResultData) -> str:
+    return f"{printable(result.name)}: {outcome(result)}"
 
 
 def setup(result: ResultData) -> str:
@@ -31,17 +36,17 @@ def setup(result: ResultData) -> str:
     return ", ".join(part for part in parts if part != "unknown")
 
 
-def _per_rank(result: ResultData, describe: Callable[[RankFacts], str]) -> str:
-    texts = [describe(facts) for facts in result.ranks]
+def per_rank(ranks: Sequence[RankFacts], describe: Callable[[RankFacts], str]) -> str:
+    texts = [describe(facts) for facts in ranks]
     if len(set(texts)) == 1:
         return texts[0]
     return "; ".join(f"rank {rank}: {text}" for rank, text in enumerate(texts))
 
 
-def _compiled(facts: RankFacts) -> str:
+def compiled(facts: RankFacts) -> str:
     return (
-        f"{count(facts.graphs, 'graph')} with {facts.compiled_share:.0%} of the parameters, "
-        f"{count(len(facts.breaks), 'break')}, "
+        f"{count(facts.graphs, 'graph')} ran with {facts.compiled_share:.0%} of the parameters, "
+        f"{count(len(facts.breaks), 'graph break')}, "
         f"{count(len(facts.recompiles), 'recompile')} after step 1"
     )
 
@@ -63,16 +68,18 @@ def summary(result: ResultData) -> dict[str, str]:
     size, mesh = recorded[0].group_size, recorded[0].mesh
     group = f"a process group of {size}" if size else "no process group"
     lines = {
-        "Nesting": _per_rank(result, lambda facts: facts.nesting or "not recorded"),
-        "Compiled": _per_rank(result, _compiled),
-        "DDP": _per_rank(result, _split) if recorded[0].uses_ddp else "",
+        "Nesting": per_rank(result.ranks, lambda facts: facts.nesting or "not recorded"),
+        "Compiled": per_rank(result.ranks, compiled),
+        "DDP": per_rank(result.ranks, _split) if recorded[0].uses_ddp else "",
         "Ranks": (
             f"{group}{f', mesh {mesh}' if mesh else ''}; parameters held: "
-            f"{_per_rank(result, lambda facts: f'{facts.held_share:.1%}')}"
+            f"{per_rank(result.ranks, lambda facts: f'{facts.held_share:.1%}')}"
         ),
         "Loss": " to ".join(f"{sum(losses) / len(losses):.3f}" for losses in ends if losses),
         "Checkpoint": recorded[0].checkpoint,
     }
+    if result.checklist:  # It says the same. Only older files have no checklist.
+        del lines["Compiled"], lines["Checkpoint"]
     return {label: text for label, text in lines.items() if text}
 
 
@@ -90,6 +97,8 @@ def advice(result: ResultData) -> dict[str, str]:
 
 def warnings(result: ResultData) -> list[tuple[str, str]]:
     lines = ((w.message, w.fix, w.troubleshooting) for w in result.warnings)
+    if result.checklist:  # It has the warnings among its lines.
+        return []
     return [pair for texts in lines for pair in zip(("Warning", "Fix", "See"), texts, strict=True)]
 
 

@@ -6,8 +6,11 @@ Text takes the page's colour, and lines and backgrounds are translucent grey.
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from ..core.text import printable
-from . import cause, facts, plot, timing_plots, timing_tables
+from ..core.system.text import printable
+from . import checklist, facts, plot
+from .sentences import cause
+from .timing import plots as timing_plots
+from .timing import tables as timing_tables
 
 
 def _inert(value: object) -> Markup:
@@ -25,7 +28,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals |= {"cause": cause, "facts": facts, "plot": plot}
+_templates.globals |= {"cause": cause, "checklist": checklist, "facts": facts, "plot": plot}
 _templates.globals |= {"plots": timing_plots, "tables": timing_tables}
 
 

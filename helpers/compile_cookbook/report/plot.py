@@ -6,7 +6,7 @@ a page of a dozen reports stays small.
 
 import math
 
-from ..core.results import Comparison, ResultData
+from ..core.formats.results import Comparison, ResultData
 
 _COLOURS = {
     "loss": "#2f81f7",
@@ -76,8 +76,8 @@ def render(result: ResultData) -> str:
         parts.append(label(x(step), _BOTTOM + 15, f"step {step}"))
     kinds = [kind for kind in _COLOURS if any(row.kind == kind for row in result.worst)]
     for position, kind in enumerate(kinds):
-        if control := series(result.control_worst, kind):
-            parts.append(_line(control, _COLOURS[kind], dashed=True))
+        if eager_run := series(result.control_worst, kind):
+            parts.append(_line(eager_run, _COLOURS[kind], dashed=True))
         parts.append(_line(series(result.worst, kind), _COLOURS[kind], dashed=False))
         left = 12 + 68 * position
         parts.append(_line([(left, 161)], _COLOURS[kind], dashed=False))

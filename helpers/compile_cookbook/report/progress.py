@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..core.files import write_atomic
-from ..core.text import printable
+from ..core.system.files import write_atomic
+from ..core.system.text import printable
 
 # Set by `compile-cookbook run`, which shows the contents of this file in the terminal.
 PROGRESS_FILE = "COMPILE_COOKBOOK_PROGRESS_FILE"

@@ -6,16 +6,15 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from ..core import migrations, serialize
-from ..core.files import safe_stem, write_new
-from ..core.recording import Conditions
-from ..core.results import Note, Remark, ResultData
+from ..core.formats import migrations, serialize
+from ..core.formats.results import Note, Remark, ResultData
+from ..core.formats.timings import FOLDER, TimingData
 from ..core.settings import Settings
-from ..core.text import printable
-from ..core.timings import FOLDER, TimingData
-from ..judge.decide import Decision, Evidence, worst_by_step
-from . import facts, html, text, wording
+from ..core.system.files import safe_stem, write_new
+from ..core.system.text import printable
+from . import facts, html, text
 from .buckets import BucketTable
+from .sentences import verdict as wording
 
 _ERROR_WORDS = 8
 
@@ -24,7 +23,14 @@ class Result(ResultData):
     """One check. It displays as a report, and `print` gives `name: verdict`."""
 
     def __str__(self) -> str:
-        return f"{printable(self.name)}: {facts.outcome(self)}"
+        """A notebook stores this line for nbval, so a recipe's has only the verdict."""
+        is_script = self.arguments is not None
+        return self.heading if is_script else f"{printable(self.name)}: {self.verdict}"
+
+    @property
+    def heading(self) -> str:
+        """The first line of the report, such as `train.py: pass, with 1 warning`."""
+        return facts.heading(self)
 
     def __repr__(self) -> str:
         return text.result(self)
@@ -113,32 +119,3 @@ def with_notes(result: Result, remarks: Iterable[Remark]) -> Result:
     new = list(remarks)
     kinds = [*result.note_kinds, *(Note(remark.kind) for remark in new)]
     return replace(result, notes=[*result.notes, *map(wording.sentence, new)], note_kinds=kinds)
-
-
-def with_verdict(result: Result, decision: Decision, evidence: Evidence, timeout: float) -> Result:
-    """`result`, which says what was asked for, with what the runs showed."""
-    subject, control = evidence.subject, evidence.control
-    seen = subject.steps[0][0].conditions if subject.steps else Conditions()
-    result = replace(
-        result,
-        verdict=decision.verdict,
-        reason=wording.reason(decision, evidence, timeout),
-        compiled_graphs=[facts.graphs for facts in subject.ranks] or [0] * result.world_size,
-        culprit=decision.culprit,
-        without_compile_too=decision.without_compile_too,
-        worst=worst_by_step(evidence.comparisons),
-        control_worst=worst_by_step(evidence.control_comparisons),
-        compared=len(evidence.comparisons),
-        ranks=subject.ranks,
-        failures=subject.failures or (control.failures if control else []),
-        float32_flags=dict(seen.float32_flags),
-    )
-    notes = [
-        Remark(Note.UNCOMPILED_STEPS, rank=rank, steps=one.uncompiled_steps)
-        for rank, one in enumerate(subject.ranks)
-        if one.compiled_share and one.uncompiled_steps and not one.gave_up
-    ]
-    if seen.tf32:
-        flags = (f"{to} in {name}" for name, to in seen.float32_flags.items() if to != "ieee")
-        notes.append(Remark(Note.TF32, flags=" and ".join(flags)))
-    return with_notes(result, notes)

@@ -2,10 +2,12 @@
 
 import textwrap
 
-from ..core.results import ResultData
-from ..core.text import printable
-from ..core.timings import TimingData
-from . import cause, facts, timing_tables
+from ..core.formats.results import ResultData
+from ..core.formats.timings import TimingData
+from ..core.system.text import printable
+from . import checklist, facts
+from .sentences import cause
+from .timing import tables as timing_tables
 
 _STORY_LINES = 25
 _EVENTS = 20
@@ -18,7 +20,10 @@ def events(result: ResultData) -> list[str]:
 
 
 def result(result: ResultData) -> str:
-    lines = [result.reason, f"Run: {facts.setup(result)}"]
+    lines = [
+        *(checklist.as_text(result.checklist) or [result.reason]),
+        f"Run: {facts.setup(result)}",
+    ]
     lines += [f"{label}: {text}" for label, text in facts.summary(result).items()]
     if result.worst:
         row = max(result.worst, key=lambda row: row.ratio)
@@ -41,7 +46,7 @@ def result(result: ResultData) -> str:
         lines += ["For a report to PyTorch:", block]
     advice = [*facts.advice(result).items(), *facts.warnings(result)]
     lines += [f"{label}: {text}" for label, text in advice]
-    return f"{result}\n" + textwrap.indent(printable("\n".join(lines)), "  ")
+    return f"{facts.heading(result)}\n" + textwrap.indent(printable("\n".join(lines)), "  ")
 
 
 def aligned(rows: list[list[str]]) -> list[str]:

@@ -4,17 +4,18 @@ Each Python process of a job imports this before its own code, so it imports lit
 """
 
 import ctypes
-import functools
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from ..core import patches
+from ..core.system.imports import when_imported
 from .caches import shared_caches
-from .imports import when_imported
 
 _LARGEST_COPIED_FILE = 1 << 20
 _PATH_MAX = 4096
+_LAYER = patches.Layer.ENVIRONMENT
 
 
 def is_in_sandbox() -> bool:
@@ -34,18 +35,14 @@ def free_shared_memory() -> None:
 
 def _give_safetensors_the_redirected_path(module: Any) -> None:
     """It renames its file into place with a raw system call, which the library cannot see."""
-    original = module.serialize_file
+    aliases = filter(None, map(sys.modules.get, ("safetensors.torch", "safetensors.numpy")))
 
-    @functools.wraps(original)
-    def serialize_file(tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    @patches.around(module, "serialize_file", _LAYER, aliases)
+    def serialize(original: Any, tensor_dict: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
         path = ctypes.create_string_buffer(_PATH_MAX)
         if not ctypes.CDLL(None).compile_cookbook_path_to_replace(os.fsencode(filename), path):
             filename = os.fsdecode(path.value)
         return original(tensor_dict, filename, *args, **kwargs)
-
-    for name in ("safetensors", "safetensors.torch", "safetensors.numpy"):
-        if name in sys.modules:
-            vars(sys.modules[name])["serialize_file"] = serialize_file
 
 
 def _map_large_files_without_copying(numpy: Any, started: float, stop: Path) -> None:
@@ -90,8 +87,8 @@ def _map_large_files_without_copying(numpy: Any, started: float, stop: Path) -> 
             os._exit(1)
         numpy.ndarray.__setitem__(array, key, value)
 
-    numpy.memmap.__new__ = staticmethod(new)
-    numpy.memmap.__setitem__ = set_item
+    patches.replace(numpy.memmap, "__new__", new, _LAYER)
+    patches.replace(numpy.memmap, "__setitem__", set_item, _LAYER)
 
 
 def _keep_ray_from_asking_about_the_cloud(usage: Any) -> None:
@@ -99,7 +96,7 @@ def _keep_ray_from_asking_about_the_cloud(usage: Any) -> None:
 
     This can go once UsageStatsHead.run, in ray/dashboard/modules/usage_stats, reads that first.
     """
-    usage.get_cloud_from_metadata_requests = lambda: "unknown"
+    patches.replace(usage, "get_cloud_from_metadata_requests", lambda: "unknown", _LAYER)
 
 
 def _note_build_locks(module: Any, notes: Path) -> None:
@@ -108,19 +105,18 @@ def _note_build_locks(module: Any, notes: Path) -> None:
     `FileBaton` then leaves its lock file in the shared cache, and the user's next launch would wait
     for that file for ever. This can go once no supported torch builds under `FileBaton`.
     """
-    try_acquire, release = module.FileBaton.try_acquire, module.FileBaton.release
 
-    def acquire_and_note(baton: Any) -> bool:
+    @patches.around(module.FileBaton, "try_acquire", _LAYER)
+    def acquire_and_note(try_acquire: Any, baton: Any) -> bool:
         path = Path(baton.lock_file_path).resolve()
         if (acquired := try_acquire(baton)) and any(map(path.is_relative_to, shared_caches())):
             (notes / f"{os.getpid()}-{id(baton)}").symlink_to(path)
         return acquired
 
-    def forget_and_release(baton: Any) -> None:
+    @patches.around(module.FileBaton, "release", _LAYER)
+    def forget_and_release(release: Any, baton: Any) -> None:
         (notes / f"{os.getpid()}-{id(baton)}").unlink(missing_ok=True)
         release(baton)
-
-    module.FileBaton.try_acquire, module.FileBaton.release = acquire_and_note, forget_and_release
 
 
 def install(layer: Path, stop: Path, *, copies_mapped_files: bool) -> None:

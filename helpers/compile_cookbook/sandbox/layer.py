@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..core import scratch
+from ..core.system import scratch
+from . import namespaces
 from .overlay import Overlay
 
 VARIABLE = "COMPILE_COOKBOOK_SANDBOX"  # native/sandbox.h has this name too.
@@ -102,6 +103,14 @@ class Layer:
         text = "".join(f"{key}={value}\0" for key, value in settings)
         (self.directory / "settings").write_bytes(os.fsencode(text))
         ctypes.CDLL(None).compile_cookbook_enter(os.fsencode(self.directory))
+
+    def join(self, pid: int) -> None:
+        """Like `enter`, for a sandbox that the process `pid` on this machine has entered first."""
+        os.environ |= self.variables()
+        if self.had_overlay:
+            namespaces.join(pid)
+        if self.library:
+            ctypes.CDLL(None).compile_cookbook_enter(os.fsencode(self.directory))
 
     @property
     def had_overlay(self) -> bool:

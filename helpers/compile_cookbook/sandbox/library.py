@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.files import staged
+from ..core.system.files import staged
 from .caches import cache
 
 _SOURCES = Path(__file__).with_name("native")

@@ -20,6 +20,16 @@ def unshare(kind: int) -> None:
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
 
 
+def join(pid: int) -> None:
+    """Enter the user and mount namespaces of another process, where they differ from our own."""
+    paths = [Path(f"/proc/{pid}/ns", name) for name in ("user", "mnt")]
+    others = [path for path in paths if not path.samefile(f"/proc/self/ns/{path.name}")]
+    for handle in [os.open(path, os.O_RDONLY) for path in others]:
+        if ctypes.CDLL(None, use_errno=True).setns(handle, 0):
+            raise OSError(ctypes.get_errno(), "the sandbox's namespace cannot be entered")
+        os.close(handle)
+
+
 def allowed(enter: Callable[[], object]) -> bool:
     """Try `enter` in a child: AppArmor can grant a namespace and then refuse all that is done in
     it, and there is no way back."""

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..core import scratch
 from ..core.errors import UsageError
-from ..core.paths import portable
-from ..core.results import Network, Protection
+from ..core.formats.results import Network, Protection
+from ..core.system import scratch
+from ..core.system.paths import portable
 from . import library, trackers
 from .caches import shared_caches, variables_for_job
 from .gateway import Gateway

@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ..core.results import Failure
-from ..launch.failures import last_output
+from ..core.formats.results import Failure
+from ..launch.watch.failures import last_output
 
 # In a stack dump, which lists the innermost frame first.
 _BELOW_THE_SCRIPT = re.compile(

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from ..core.files import claim_stem, safe_stem, write_new
+from ..core.system.files import claim_stem, safe_stem, write_new
 from ..launch.protocol import LaunchDirectory
 from ..report.progress import announce
 

@@ -6,9 +6,30 @@ from functools import partial
 
 from ..launch.client import Launcher
 from ..launch.protocol import Command, LaunchDirectory, Outcome
-from .attach.plan import PARENT, Plan
+from ..sandbox.protection import Options, library_for
+from .instructions import PARENT, RunInstructions
 from .rank import run_on_rank
-from .request import search_path
+from .request import ScriptRequest, search_path
+
+
+def sandbox_options(request: ScriptRequest) -> Options:
+    is_command = request.form == "command"
+    return Options(request.path, is_command, request.allow_writes, request.allow_network)
+
+
+def launcher_for(request: ScriptRequest) -> Launcher:
+    return Launcher(
+        use_gpus=not request.emulates_cuda,  # The script picks its own device.
+        two_hash_seeds="PYTHONHASHSEED" not in os.environ,
+        preload=[f"{__package__}.{name}" for name in ("rank", "instruments", "attach.children")],
+        library=library_for(sandbox_options(request)),
+    )
+
+
+def start_agents(request: ScriptRequest) -> None:
+    """Call this before importing torch, so that the ranks' imports run at the same time."""
+    if request.form != "command":
+        launcher_for(request).start_agents(request.settings.world_size)
 
 
 def _threads(world_size: int, cores: int) -> int:
@@ -17,33 +38,47 @@ def _threads(world_size: int, cores: int) -> int:
     return int(asked) if asked.isdecimal() and int(asked) else 1 if world_size > 1 else cores
 
 
-def _command(plan: Plan) -> Command:
+def _command(instructions: RunInstructions) -> Command:
     """In the user's own environment, which a scheduler's variables are a part of."""
     defaults = {"PYTHONHASHSEED": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-    environment = defaults | dict(os.environ) | plan.variables(os.environ) | plan.layer.variables()
+    environment = (
+        defaults
+        | dict(os.environ)
+        | instructions.variables(os.environ)
+        | instructions.layer.variables()
+    )
     environment |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1"}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} if plan.request.rehearse else {}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if instructions.request.emulates_cuda else {}
     environment.pop(PARENT, None)
-    return Command(plan.request.argv, os.getcwd(), environment)
+    return Command(instructions.request.argv, os.getcwd(), environment)
 
 
 def launch(
-    plan: Plan, launcher: Launcher, *, cores: int, on_status: Callable[[str], None]
+    instructions: RunInstructions,
+    launcher: Launcher,
+    *,
+    cores: int,
+    on_status: Callable[[str], None],
 ) -> Outcome:
-    plan.write()
-    settings, directory = plan.request.settings, LaunchDirectory(plan.launch)
-    if plan.request.form == "command":
+    instructions.write()
+    settings, directory = instructions.request.settings, LaunchDirectory(instructions.launch)
+    if instructions.request.form == "command":
         return launcher.run_command(
-            _command(plan), directory, deadline=plan.deadline, on_status=on_status, layer=plan.layer
+            _command(instructions),
+            directory,
+            deadline=instructions.deadline,
+            on_status=on_status,
+            layer=instructions.layer,
         )
+    assert instructions.spec.world_size is not None
     return launcher.run(
-        partial(run_on_rank, plan),
-        settings.world_size,
+        partial(run_on_rank, instructions),
+        instructions.spec.world_size,
         directory=directory,
         timeout=settings.timeout,
-        threads=_threads(settings.world_size, cores),
+        threads=_threads(instructions.spec.world_size, cores),
         on_status=on_status,
-        fixed_hashes="PYTHONHASHSEED" not in os.environ,
-        layer=plan.layer,
+        new_interpreters=instructions.spec.new_interpreters,
+        layer=instructions.layer,
         peer_stacks=True,
     )

@@ -1,123 +1,67 @@
-"""A rank of a script's run: what is changed in it from outside, and the script itself."""
+"""A rank that the check starts itself, as torchrun would, and that runs the user's script.
 
+In a new interpreter this module must leave it to the script to import torch.
+"""
+
+import builtins
 import os
-import random
+import sys
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-
-from ..core import torch_private
-from ..core.recording import Event, RunSpec
-from ..core.seeding import seed_all
-from ..launch.as_main import run_as_main, run_module_as_main
-from ..launch.rank import finish
-from ..launch.worker import own_rank
-from ..observe.audit import Auditor
-from ..observe.audit.parameters import mark_empty_tensors
-from ..observe.compilation import CompilationWatcher
-from ..observe.flags import read_flags
-from ..observe.fx_graph import CompiledGraph
-from ..observe.hooks import OptimizerHooks
-from ..observe.probes import Probes
-from ..observe.recorder import Recorder
-from ..reference import rounding
+from ..core import patches
+from ..core.errors import ObserverError
+from ..core.recording import Event
+from ..core.seeds import seed_script
+from ..core.system.imports import when_imported
+from ..launch.in_rank.as_main import run_as_main, run_module_as_main
+from ..launch.in_rank.main import finish
+from ..launch.in_rank.worker import own_rank
 from ..sandbox import adapters
-from . import changes, rehearsal
-from .advise.apply import apply_order
-from .advise.survey import Surveyor
-from .advise.timer import Timer
-from .attach.children import watch_children
-from .attach.plan import Plan
-from .stopping import Stopper
+from .instructions import PARENT, RunInstructions
 
 
-def seed(rank: int | str) -> None:
-    """Alike in every run, and different on every rank, as processes that seed nothing are."""
-    seed_all("script", rank)
-    torch.manual_seed(torch.initial_seed())  # Also for a GPU that is initialised later.
-    # Where a NumPy generator that is given no seed gets one.
-    vars(np.random.bit_generator)["randbits"] = random.Random(rank).getrandbits
+def _require_unchanged_environment(instructions: RunInstructions) -> None:
+    """A forked rank has imported torch already, and torch reads many variables only then.
+
+    So if the script sets any variable before it imports torch, the run ends, and the check starts
+    the script again in new interpreters.
+    """
+    before = dict(os.environ)
+
+    @patches.around(builtins, "__import__", patches.Layer.ENVIRONMENT)
+    def watched_import(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+        if name.partition(".")[0] == "torch":
+            patches.undo(builtins, "__import__")
+            if os.environ != before:
+                instructions.end_run(Event.SETS_VARIABLES)
+        return original(name, *args, **kwargs)
 
 
-def _no_dropout(input: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-    return input
+def run_on_rank(instructions: RunInstructions) -> None:
+    layer, request, at_the_end = instructions.layer, instructions.request, []
+    is_forked = "torch" in sys.modules
 
+    def instrument(torch: object) -> None:
+        try:
+            from .attach.children import watch_children
+            from .instruments import install_instruments
 
-def _perturb(spec: RunSpec) -> None:
-    if spec.rounding_noise:
-        rounding.perturb_layers(spec.rounding_noise)
-    if spec.low_precision_noise:
-        torch_private.enter_everywhere(lambda: rounding.PerturbLowPrecision(read_flags))
-    if not spec.dropout:
-        names = ("dropout", "dropout1d", "dropout2d", "dropout3d")
-        vars(F).update(dict.fromkeys(names, _no_dropout))
+            at_the_end.append(install_instruments(instructions)[1])
+            watch_children(instructions)
+        except Exception as error:  # The script's own `except ImportError` must not hide this.
+            raise ObserverError(f"{type(error).__name__}: {error}") from error
 
-
-def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
-    """Returns what to call before a backward pass. Under autocast, eager narrows that one too."""
-    found: list[CompiledGraph] = []
-
-    def before_compile(graph: CompiledGraph) -> None:
-        if graph.float32_matmul and torch_private.backward_follows_autocast():
-            found.extend([graph] * (graph.backend != "eager"))
-
-    def before_backward() -> None:
-        if found and not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
-            recorder.store.note(Event.FLOAT32_REGION)
-
-    recorder.on_compile.append(before_compile)
-    return before_backward
-
-
-def install_observer(
-    plan: Plan, is_watched: Callable[[], bool] = lambda: True
-) -> Callable[[], None]:
-    """Returns what to call if the script reaches its end."""
-    request, spec = plan.request, plan.spec
-    if request.rehearse:
-        rehearsal.install(request.settings.world_size)
-    if spec.cache:
-        cache = plan.store.scratch / spec.cache
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": f"{cache}/triton"}
-    if spec.order:
-        apply_order(spec.order)
-    if spec.timed_rounds is not None:
-        Timer(plan, is_watched)
-        return lambda: None
-    _perturb(spec)
-    mark_empty_tensors()
-    recorder = Recorder(spec, plan.store.scratch, script_steps=request.settings.steps)
-    changes.apply_change(recorder)
-    changes.draw_as_eager(recorder)
-    if spec.audit:
-        Auditor(recorder)
-    if spec.survey:
-        Surveyor(recorder)
-    if spec.probe_step:
-        Probes(recorder)
-    stopper = Stopper(plan, recorder, CompilationWatcher(recorder))
-    stopper.end_at_join()
-    OptimizerHooks(
-        recorder,
-        before_backward=_watch_float32_regions(recorder),
-        is_watched=is_watched,
-        after_step=stopper.after_step,
-    ).install()
-    return stopper.script_ended
-
-
-def run_on_rank(plan: Plan) -> None:
-    """In a process that the check itself has started, as torchrun would."""
-    layer = plan.layer
     adapters.install(layer.directory, layer.stop, copies_mapped_files=layer.copies_mapped_files)
-    script_ended, request = install_observer(plan), plan.request
-    watch_children(plan)
-    seed(own_rank())
+    os.environ |= instructions.variables(os.environ) | {PARENT: "alone"}
+    when_imported("torch", instrument)
+    seed_script(own_rank())
+    if is_forked:
+        _require_unchanged_environment(instructions)
     if request.form == "module":
         run_module_as_main(request.argv)
     else:
         run_as_main(request.path, request.argv)
-    script_ended()
+    for script_ended in at_the_end:
+        script_ended()
     finish(leave=True)

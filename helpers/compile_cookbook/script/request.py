@@ -89,9 +89,10 @@ class ScriptRequest:
     settings: Settings
     out: Path | None = None
     form: Form = "script"
-    rehearse: bool = False  # CUDA is played by the CPU.
+    emulates_cuda: bool = False  # CUDA is played by the CPU.
     allow_writes: bool = False
     allow_network: bool = False
+    quick: bool = False
 
     @classmethod
     def of(
@@ -105,6 +106,7 @@ class ScriptRequest:
         out: str | os.PathLike[str] | None = None,
         allow_writes: bool = False,
         allow_network: bool = False,
+        quick: bool = False,
         **parameters: object,
     ) -> Self:
         if isinstance(args, str | bytes):
@@ -120,7 +122,8 @@ class ScriptRequest:
         path = _program(*argv) if command else _module(argv[0]) if module else None
         folder = None if out is None else writable_directory("--out", os.fspath(out))
         path = path or _script(argv[0], argv[1:])
-        return cls(path, argv, settings, folder, form, bool(device), allow_writes, allow_network)
+        allowed = allow_writes, allow_network
+        return cls(path, argv, settings, folder, form, bool(device), *allowed, quick)
 
     @property
     def name(self) -> str:
@@ -139,5 +142,7 @@ class ScriptRequest:
         return [*before[self.form], *self.argv]
 
     def as_command(self) -> Self:
+        if self.form == "command":
+            return self
         python = ["python", "-m"] if self.form == "module" else ["python"]
         return replace(self, argv=[*python, *self.argv], form="command")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..launch.client import Launcher
 from ..launch.task import Task
-from .turns import Order, open_pipes
+from .turns import Instruction, open_pipes
 
 _POLL_SECONDS = 1.0  # Every variant's agent watches its ranks, and that would be timed too.
 _LIFETIME = 1e7  # The referee's own launch has the time limit.
@@ -56,7 +56,7 @@ class Group:
                 raise GroupFailed(f"{self.name}, {found.who}: {found.summary}\n{found.story}")
         raise GroupFailed(f"{self.name}, rank {rank}: no answer within {self._timeout:g} s")
 
-    def ask(self, order: Order, steps: int = 0) -> list[Any]:
+    def ask(self, order: Instruction, steps: int = 0) -> list[Any]:
         """Each rank's answer."""
         for orders, _ in self._pipes:
             orders.send((order, steps))

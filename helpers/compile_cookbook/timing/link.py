@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from ..core.timings import UNSHAPED
+from ..core.formats.timings import UNSHAPED
 from ..launch import network
 
 

@@ -5,15 +5,15 @@ import random
 from functools import partial
 from pathlib import Path
 
+from ..core.formats.timings import OnLink, TimingData, Variant
 from ..core.settings import Settings
-from ..core.timings import OnLink, TimingData, Variant
+from ..instrument.timer import WARM_UP_STEPS
 from ..launch.client import Launcher
-from ..launch.rank import report_status
+from ..launch.in_rank.main import report_status
 from ..launch.task import Task
 from .group import Group
 from .link import Link
 
-_WARM_UP = 3  # Steps after the first. DDP rebuilds its buckets in the second.
 _TURN = 0.3  # Seconds that the baseline's turn lasts at least.
 
 
@@ -46,7 +46,7 @@ def _start(
     report_status(f"{variant.name}, with a warm cache")
     group = start()
     variant.warm_seconds = round(max(group.ask("time", 1)), 2)
-    group.ask("time", _WARM_UP)
+    group.ask("time", WARM_UP_STEPS)
     group.ask("peak")
     return group
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from ..core.timings import Lane, Span
+from ..core.formats.timings import Lane, Span
 
 STEP = "compile_cookbook.step"  # The caller's mark around the step.
 # Dynamo starts the id of a compiled-autograd frame with "!".

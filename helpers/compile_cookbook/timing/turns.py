@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.profiler import profile, record_function
 
-from ..core.timings import Span
-from ..observe import meters
+from ..core.formats.timings import Span
+from ..instrument.timer import StepTimer
 from . import trace
 
-Order = Literal["time", "trace", "all_reduce", "peak"]
+Instruction = Literal["time", "trace", "all_reduce", "peak"]
 
 
 def open_pipes(folder: Path, rank: int) -> list[Connection]:
@@ -37,26 +37,26 @@ class Turns:
     ) -> None:
         self._folder, self.device, self._data = folder, device, itertools.cycle(steps)
         self._orders, self._answers = open_pipes(folder, rank)
-        self.gradient_bytes = 0
+        self._timer, self.gradient_bytes = StepTimer(), 0
 
-    def _clock(self, *, together: bool = False) -> float:
-        if together and dist.is_initialized():
+    def _start_together(self) -> None:
+        if dist.is_initialized():
             dist.all_reduce(torch.zeros(1, device=self.device))
-        return meters.clock(cuda=self.device.type == "cuda")
+        self._timer.start()
 
     def _time(self, steps: int) -> Generator[Any, None, float]:
-        started = self._clock(together=True)
+        self._start_together()
         for _ in range(steps):
             yield from next(self._data)
-        return (self._clock() - started) / steps
+        return self._timer.seconds() / steps
 
     def _trace(self) -> Generator[Any, None, list[Span]]:
         with profile() as profiler:
             yield from self._time(1)  # The profiler's first step is slow.
-            self._clock(together=True)
+            self._start_together()
             with record_function(trace.STEP):
                 yield from next(self._data)
-                self._clock()
+                self._timer.seconds()  # This waits for the GPU.
         path = self._folder / f"trace-{os.getpid()}.json"
         profiler.export_chrome_trace(str(path))
         events = json.loads(path.read_bytes())["traceEvents"]
@@ -65,13 +65,10 @@ class Turns:
 
     def _all_reduce(self) -> float:
         gradients = torch.zeros(self.gradient_bytes // 4, device=self.device)
-        started = self._clock(together=True)
+        self._start_together()
         if dist.is_initialized():
             dist.all_reduce(gradients)
-        return self._clock() - started
-
-    def _peak(self) -> int:
-        return meters.peak_bytes(cuda=self.device.type == "cuda")
+        return self._timer.seconds()
 
     def batches(self) -> Iterator[tuple[Any, Any]]:
         while True:
@@ -82,5 +79,5 @@ class Turns:
             elif order == "trace":
                 answer = yield from self._trace()
             else:
-                answer = self._all_reduce() if order == "all_reduce" else self._peak()
+                answer = self._all_reduce() if order == "all_reduce" else self._timer.peak_bytes()
             self._answers.send(answer)

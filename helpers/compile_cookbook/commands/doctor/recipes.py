@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ...core import serialize
 from ...core.errors import UsageError
-from ...core.files import make_new_directory, write_atomic
-from ...core.paths import portable
+from ...core.formats import serialize
+from ...core.system.files import make_new_directory, write_atomic
+from ...core.system.paths import portable
 from ...launch.machine import Machine
 from ...report.result import Result
 from .. import cells, recipes

@@ -12,11 +12,11 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from ...core import serialize
 from ...core.errors import UsageError
-from ...core.files import make_new_directory, write_atomic
+from ...core.formats import serialize
+from ...core.formats.timings import FOLDER
 from ...core.settings import Settings
-from ...core.timings import FOLDER
+from ...core.system.files import make_new_directory, write_atomic
 from ...report.result import Result, Timing
 from ..status import Status
 from .grid import Cell

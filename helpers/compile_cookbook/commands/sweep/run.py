@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ...core.errors import UsageError
-from ...core.files import write_new
-from ...core.paths import portable
+from ...core.system.files import write_new
+from ...core.system.paths import portable
 from ...launch.machine import Machine
 from ...report.result import Result
 from ..execute import execute

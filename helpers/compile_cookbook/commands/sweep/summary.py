@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 
 from rich.table import Table
 
-from ...core.files import write_atomic
+from ...core.system.files import write_atomic
+from ...report import checklist
 from ...report.junit import add_case, add_suite, document
 from ...report.result import Result
 from ..status import Status, status_of
@@ -69,7 +70,8 @@ def to_junit(rows: Rows) -> str:
             status = _status(cell, result)
             skipped = status == Status.NOT_JUDGED or result.verdict == "unsupported"
             mark = "failure" if status == Status.FAILED else "skipped" if skipped else None
-            add_case(suite, result.name, result.seconds, mark, f"{result.verdict}: {result.reason}")
+            lines = [f"{result.verdict}: {result.reason}", *checklist.as_text(result.checklist)]
+            add_case(suite, result.name, result.seconds, mark, "\n".join(lines))
         if cell.problem:
             mark = "skipped" if cell.status == Status.NOT_JUDGED else "error"
             add_case(suite, "notebook", cell.seconds, mark, cell.problem)

@@ -2,5 +2,5 @@
 
 Each interpreter runs `startup.py` before its own code: through a .pth file of this package or,
 in another environment, as `sitecustomize` on PYTHONPATH. That makes sure that the process is in the
-sandbox, and leaves the rest to `script/process.py`, for when torch has been imported.
+sandbox, and leaves the rest to `process.py`, for when torch has been imported.
 """

@@ -28,7 +28,7 @@ def _guarded(action: Callable[[], object]) -> None:
 
 
 def _attach() -> None:
-    importlib.import_module("compile_cookbook.script.process").attach(_FOLDER)
+    importlib.import_module("compile_cookbook.script.attach.process").attach(_FOLDER)
 
 
 def _start_again_in_the_sandbox(variables: dict[str, str]) -> None:

@@ -1,0 +1,75 @@
+"""On a rank: the moments at which a script has its model in hand, and has not yet run it."""
+
+import functools
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim import Optimizer
+
+from ..core import patches
+from ..core.placements import Site
+from ..core.system.paths import is_library, portable
+from ..instrument.model.models import live_modules
+from ..instrument.model.stack import class_names
+
+
+def users_frames() -> list[FrameType]:
+    """Innermost first. No line can be added to a lambda or a comprehension."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (frame for frame in frames if not is_library(frame.f_code.co_filename))
+    return [f for f in own if f.f_code.co_name == "<module>" or f.f_code.co_name.isidentifier()]
+
+
+def site_of(frame: FrameType) -> Site:
+    at: Any = inspect.getframeinfo(frame, 0).positions
+    span = at.lineno, at.col_offset or 0, at.end_lineno, at.end_col_offset or 0
+    file = os.path.abspath(frame.f_globals.get("__file__") or frame.f_code.co_filename)
+    return Site(file, span, frame.f_globals.get("torch") is torch)
+
+
+def lightning_modules() -> list[nn.Module]:
+    """Those that a Trainer is about to fit, once it is past their configure_model."""
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+    if "_fit_impl" not in callers or "configure_model" in callers:
+        return []
+    found = (module for module in live_modules() if "LightningModule" in class_names(module))
+    return [module for module in found if vars(module).get("_trainer")]
+
+
+def before_wrapper_or_optimizer(action: Callable[[DDP | None], None]) -> None:
+    """`action` gets the DDP wrapper that is about to be initialised, or None for an optimizer."""
+
+    def watch(kind: Any) -> None:
+        @patches.around(kind, "__init__", patches.Layer.OBSERVER)
+        def watched(construct: Any, /, *args: Any, **kwargs: Any) -> None:
+            action(args[0] if kind is DDP else None)
+            construct(*args, **kwargs)
+
+    watch(DDP)
+    watch(Optimizer)
+
+
+def on_own_compile(action: Callable[[Any, str, Callable[[], Any]], Any]) -> None:
+    """For each compile of a module, or of a function by the user's code, return `action`'s value.
+
+    It gets what is to be compiled, the user's line, and a function that does compile it.
+    """
+
+    @patches.around(torch, "compile", patches.Layer.CHANGE)
+    def watched(compile: Any, model: Any = None, **options: Any) -> Any:
+        if model is None:
+            return functools.partial(torch.compile, **options)
+        caller, frames = patches.caller().f_code.co_filename, users_frames()
+        is_module = isinstance(getattr(model, "__self__", model), nn.Module)
+        if not frames or (is_library(caller) and not is_module):  # Such as flex_attention's.
+            return compile(model, **options)
+        where = portable(f"{site_of(frames[0]).file}:{frames[0].f_lineno}")
+        return action(model, where, lambda: compile(model, **options))

@@ -1,0 +1,58 @@
+"""From a check's verdict to the fault behind it, with further runs if those can tell."""
+
+from dataclasses import dataclass, replace
+
+from ...core.formats.results import CompilerPart
+from ...core.recording import Recording
+from ...instrument.changes import CompilerChange, ProbeModules, RunToStep
+from .. import faults
+from ..asking import CauseSearch, Compared, Diagnosis
+from ..comparison import compare
+from .search import search
+
+
+@dataclass(frozen=True)
+class _Experiments:
+    compared: Compared
+
+    def passes(self, change: CompilerChange) -> bool | None:
+        check, failed = self.compared.pair.check, self.compared.pair.compiled
+        if (shown := self.compared.numbers.fault) and shown.remedy:  # Its remedy has been run.
+            return change == shown.remedy[1]
+        spec = replace(
+            check.compiled_again("with a change", change), follows=check.compiled.follows
+        )
+        if failed.failures:
+            spec = spec.changed(RunToStep(1 + max(len(facts.losses) for facts in failed.ranks)))
+        if (run := check.runs.get(spec)).failures:
+            # An error other than the one in question says nothing about that one.
+            is_same = failed.failures and failed.failures[0].exception == run.failures[0].exception
+            return False if is_same and not run.timed_out else None
+        verdict = compare(check.baseline.pair(check.with_compiled(spec))).decision.verdict
+        return {"pass": True, "mismatch": False}.get(verdict)
+
+    def probe(self, step: int, *, compiled: bool) -> Recording:
+        check = self.compared.pair.check
+        again = check.compiled_again if compiled else check.eager_again
+        return check.runs.get(again("watching each module", ProbeModules(step)))
+
+
+def diagnose(compared: Compared) -> Diagnosis:
+    check, decision, evidence = compared.pair.check, compared.decision, compared.evidence
+    if blamed := check.blame_surroundings(decision, evidence):
+        return blamed
+    if check.cause_search is CauseSearch.NONE:
+        return Diagnosis(decision)
+    fault = compared.numbers.fault or faults.recognise(
+        decision, evidence, same_forward=compared.numbers.same_forward, is_script=check.is_script
+    )
+    only_with_compile = decision.without_compile_too is False and decision.verdict != "timeout"
+    may_search = check.cause_search is CauseSearch.FURTHER_RUNS and only_with_compile
+    if not may_search or (fault and not fault.is_compilers_fault):
+        return Diagnosis(decision, fault)
+    runs_before = len(check.runs)
+    found = search(decision, evidence, fault, _Experiments(compared))
+    cause = replace(found.cause, runs=len(check.runs) - runs_before)
+    fault = faults.STALE_CACHE if cause.part is CompilerPart.CACHE else found.fault
+    fault = fault or (faults.UNKNOWN if decision.culprit else None)
+    return Diagnosis(replace(decision, culprit=found.culprit), fault, cause)

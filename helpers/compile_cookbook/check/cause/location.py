@@ -1,0 +1,93 @@
+"""The module in which a compiled run first departs from the run without compile."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...core.formats.results import Cause, Comparison
+from ...core.observations import Inspection, Probe
+
+_FLOOR, _LOW_PRECISION_FLOOR = 2e-4, 1.2e-2
+_OWNER = re.compile(r"(?:^|\.)[^.]*?((?: in model \d+)?)(?:, evaluation \d+)?$")
+
+
+def owner(name: str) -> str:
+    """The module that holds a parameter, a buffer or another module."""
+    return _OWNER.sub(r"\1", name, count=1)
+
+
+def _ancestors(module: str) -> Iterator[str]:
+    while module != (module := owner(module)):
+        yield module
+
+
+def is_inside(name: str, module: str) -> bool:
+    return module in _ancestors(name)
+
+
+def _numbered(probes: Sequence[Probe]) -> dict[object, Probe]:
+    """A module may be called several times in a step."""
+    calls, found = Counter[object](), {}
+    for probe in probes:
+        calls[key := replace(probe, projection=b"")] += 1
+        found[key, calls[key]] = probe
+    return found  # type: ignore[return-value]
+
+
+def _error(have: Probe, want: Probe) -> float:
+    actual, expected = (np.frombuffer(probe.projection) for probe in (have, want))
+    if not np.isfinite(expected).all() or not expected.any():  # Such as a mask that holds -inf.
+        return 0.0
+    with np.errstate(all="ignore"):
+        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    return float(np.nan_to_num(error, nan=1.0, posinf=1.0))
+
+
+def _first_off(errors: list[tuple[Probe, float]], low_precision: bool) -> Probe | None:
+    """Rounding grows through a bf16 model, and a ReLU's kink can move any model's gradients."""
+    for backward in (False, True):
+        own = [(probe, error) for probe, error in errors if probe.backward == backward]
+        peak = max((error for _, error in own), default=0.0)
+        limit = max(_FLOOR, peak / 10 if backward else 0)
+        if low_precision:
+            later = max(error for _, error in errors)
+            limit = max(_LOW_PRECISION_FLOOR, later / (2 if backward else 4))
+            limit = limit if backward else max(limit, 2 * _LOW_PRECISION_FLOOR)
+        if found := next((probe for probe, error in own if error > limit), None):
+            return found
+    return None
+
+
+def by_probes(have: Sequence[Probe], want: Sequence[Probe], low_precision: bool) -> Cause | None:
+    """`want` is in the order in which eager computes."""
+    compiled, eager = _numbered(have), _numbered(want)
+    errors = [(one, _error(compiled[key], one)) for key, one in eager.items() if key in compiled]
+    if not errors or not (probe := _first_off(errors, low_precision)):
+        return None
+    module: str | None = probe.module
+    if (probe.side == "input") != probe.backward:  # It was already off when it got there.
+        called = {one.module for one in want}
+        module = next((name for name in _ancestors(probe.module) if name in called), None)
+    return Cause(module=module, departs="gradient" if probe.backward else "output")
+
+
+def by_parameters(wrong: Sequence[Comparison], order: Sequence[Probe]) -> Cause | None:
+    """A wrong gradient spreads to the layers before it, so the last is nearest the fault."""
+    position = {probe.module: index for index, probe in enumerate(order) if not probe.backward}
+    owners = [owner(row.name) for row in wrong if row.kind in ("gradient", "buffer", "update")]
+    if not owners:
+        return None
+    first_first = wrong[0].kind != "gradient"
+    ordered = sorted(owners, key=lambda name: position.get(name, 0))
+    return Cause(module=ordered[0 if first_first else -1], departs="parameter")
+
+
+def place(module: str, inspection: Inspection) -> str | None:
+    """Where its `forward` is or, for one of torch's own layers, that of the module around it."""
+    return next(
+        (inspection.places[n] for n in (module, *_ancestors(module)) if n in inspection.places),
+        None,
+    )

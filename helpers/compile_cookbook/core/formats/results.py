@@ -1,0 +1,350 @@
+"""The result of a check as plain data. docs/results.md describes each field."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from .serialize import Number
+
+TROUBLESHOOTING = "docs/troubleshooting.md"
+IN_PLACE = "."  # The `kept_in` of a result from before new files were moved under --out.
+LAUNCHER_RANK = -1  # In a failure that belongs to a framework's launcher and to no rank.
+
+Verdict = Literal[
+    "pass", "mismatch", "not_compiled", "error", "timeout", "inconclusive", "unsupported"
+]
+# What kept a script from changing the user's files. Only older result files have "python".
+Protection = Literal["overlay", "read_only", "landlock", "none", "python"]
+Kind = Literal["loss", "gradient", "update", "buffer", "replica"]  # In the order of a step.
+
+
+class Problem(StrEnum):
+    """Why two tensors have no distance. Result files hold the values."""
+
+    MISSING = "is missing from the record"
+    EXTRA = "is recorded but not in the model"
+    NONE = "is None"
+    NOT_NONE = "is set where None is expected"
+    NOT_FINITE = "is not finite"
+    NOT_COVERED = "has shards that do not add up to the whole"
+
+
+class Obstacle(StrEnum):
+    """Why a check is inconclusive."""
+
+    OBSERVER_FAILED = auto()
+    RUNS_ONLY_ONCE = auto()
+    TOO_FEW_STEPS = auto()
+    NO_STEP = auto()
+    UNEQUAL_STEPS = auto()
+    OTHER_PARAMETERS = auto()
+    SKIPPED_STEP = auto()
+    UNEQUAL_START = auto()
+    NOT_REPEATABLE = auto()
+    OTHER_RANDOM_NUMBERS = auto()
+    NO_PROCESS_GROUP = auto()
+    MAYBE_SHARDS = auto()
+    ON_SOME_RANKS = auto()
+    REDUCTION_UNKNOWN = auto()
+    REFERENCE_FAILED = auto()
+    EAGER_FAILED = auto()
+    EAGER_RUN_COMPILED = auto()
+    EAGER_RUN_SHORT = auto()
+    NO_GRADIENTS = auto()
+    NO_LOSS = auto()
+    SWAMPED = auto()
+    UNINITIALISED = auto()
+    STILL_RECOMPILING = auto()
+    NEEDS_GPU = auto()  # Its verdict is unsupported.
+    WRITE_REFUSED = auto()
+    NEEDS_NETWORK = auto()
+
+
+class Note(StrEnum):
+    """What a reader must know about how a check was run, beyond its verdict."""
+
+    REDUCED_DEPTH = auto()
+    RANDOM_MODEL = auto()
+    FALLBACK_RANDOM = auto()
+    DROPOUT_OFF = auto()
+    WIDER_TOLERANCE = "wider_allowance"
+    TF32 = auto()
+    RESTART = auto()
+    BF16_PARAMETERS = auto()
+    UNCOMPILED_STEPS = auto()
+    OVERRIDDEN = auto()
+    MODEL_UNUSED = auto()
+    MODE_UNUSED = auto()
+    DIST_BACKEND_UNUSED = auto()
+    OPTIMIZE_DDP_UNUSED = auto()
+    EXPOSED_STORE = auto()
+    XLA = auto()
+    ENDED_EARLY = auto()
+    STEPS_LEFT_OUT = auto()
+    SAME_LOSS = auto()  # Only in older files.
+    NO_REFERENCE = auto()  # Only in older files.
+    WATCHED_LONGER = auto()
+    WATCH_CUT_SHORT = auto()
+    LIMIT_ELSEWHERE = auto()
+    NOT_INSPECTED = "not_audited"
+    PROJECTED = "sketched"
+    ONE_UPDATE = auto()
+    CUDA_EMULATED = "rehearsal"
+    OWN_RANKS = auto()
+    REPLICAS_NOT_CHECKED = auto()
+
+
+class WarningKind(StrEnum):
+    """How a job that may agree with eager is still not what its author meant."""
+
+    LITTLE_COMPILED = auto()
+    LOSS_NOT_FINITE = auto()
+    SAME_BATCHES = auto()
+    NEVER_UPDATED = auto()
+    PREFIX_IN_LOAD = auto()
+    PREFIX_IN_COPY = auto()
+    CHECKPOINT_DOES_NOT_LOAD = auto()
+
+
+class Question(StrEnum):
+    """The lines of a result's checklist, in their order. Result files store the values."""
+
+    JOB_RUNS = auto()
+    COMPILED_CODE_RAN = auto()
+    MATCHES_EAGER = auto()
+    MATCHES_ONE_PROCESS = auto()
+    REPLICAS_AGREE = auto()
+    DATA_AND_UPDATES = auto()
+    LOADS_AND_COPIES = auto()
+    CHECKPOINT_LOADS = auto()
+
+
+class CompilerPart(StrEnum):
+    """Of the compiler. Result files hold the values."""
+
+    CACHE = "the compile cache"
+    DDP_OPTIMIZER = "DDPOptimizer"
+    INDUCTOR = "Inductor"
+    BACKEND = "the script's own backend"
+    AOT_AUTOGRAD = "AOTAutograd"
+    DYNAMO = "Dynamo"
+
+
+class CheckpointFault(StrEnum):
+    KEYS = auto()
+    SHAPE = auto()
+    VALUES = auto()
+
+
+class Remark:
+    """A kind, and the facts that report/wording.py puts into its sentence."""
+
+    def __init__(self, kind: Obstacle | Note | CheckpointFault | WarningKind, **facts: Any) -> None:
+        self.kind, self.facts = kind, facts
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    summary: str
+    story: str  # A traceback, a stack, or the end of the log.
+    state: Literal["failed", "running", "finished"] = "failed"  # The others did not fail.
+    exception: str | None = None  # The name of its class, if one was raised.
+    where: str | None = None  # The innermost line of a script's own code.
+
+    @property
+    def who(self) -> str:
+        return "the launcher" if self.rank == LAUNCHER_RANK else f"rank {self.rank}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One tensor, at one step, on one rank. Errors are relative to the tensor's own size."""
+
+    step: int
+    rank: int
+    kind: Kind
+    name: str
+    error: Number
+    allowance: Number
+    judgeable: bool = True  # False when rounding alone takes the allowance past its cap.
+    # Set when there is no distance to measure. A wrong shape is spelled out.
+    problem: Annotated[Problem | str | None, Field(union_mode="left_to_right")] = None
+    scale: Number | None = None  # Set when the tensor is the expected one times this factor.
+
+    @property
+    def failed(self) -> bool:
+        return self.problem is not None or self.error > self.allowance
+
+    @property
+    def ratio(self) -> float:
+        return math.inf if self.problem else self.error / self.allowance
+
+
+@dataclass(frozen=True)
+class Bucket:
+    index: int  # 0 is the first whose gradients are ready.
+    bytes: int
+    parameters: list[str]
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    reason: str
+    where: str
+    left_eager: str | None = None  # The function that Dynamo gave up on because of it.
+
+
+@dataclass(frozen=True)
+class Recompile:
+    step: int
+    function: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class GaveUp:
+    """From `step` on, compiled code ran eagerly. The rest is set if a recompile limit did that."""
+
+    step: int
+    function: str | None = None
+    limit: str | None = None  # Such as recompile_limit=8.
+    guard: str | None = None
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class CheckWarning:
+    kind: WarningKind
+    message: str
+    fix: str
+    troubleshooting: str
+
+
+@dataclass(frozen=True)
+class ChecklistLine:
+    question: Question
+    # `unknown` means that the question was asked and could not be answered.
+    status: Literal["ok", "warning", "failed", "unknown", "skipped"]
+    text: str  # What was covered, what was found, or why the question was skipped.
+    troubleshooting: str | None = None
+
+
+@dataclass(frozen=True)
+class Files:
+    protection: Protection
+    created: list[str]  # The new files of the compiled run.
+    spared: list[str]  # It tried to change or remove these.
+    dropped: list[str] = field(default_factory=list)  # New, but made from substitute gradients.
+    kept_in: str | None = None  # The folder that now has the new files. None if they are gone.
+    refused: list[str] = field(default_factory=list)  # Writes that could not be redirected.
+
+
+@dataclass(frozen=True)
+class Network:
+    allowed: bool
+    downloaded_from: list[str] = field(default_factory=list)
+    stopped: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trial:
+    change: str
+    passed: bool | None  # None if the trial itself could not be judged.
+
+
+@dataclass(frozen=True)
+class Cause:
+    """What further runs showed of a fault that needs compile."""
+
+    part: CompilerPart | None = None
+    module: str | None = None  # By its name in the plain model, which is itself "".
+    departs: Literal["output", "gradient", "parameter"] | None = None  # What is first off in it.
+    where: str | None = None
+    change: str | None = None  # The smallest one with which the check passed.
+    trials: list[Trial] = field(default_factory=list)
+    runs: int = 0
+
+
+@dataclass
+class RankFacts:
+    """What one rank built and what it compiled."""
+
+    nesting: str = ""
+    group_size: int | None = None
+    mesh: str = ""
+    held_share: float = 0.0
+    compiled_share: float = 0.0
+    graphs: int = 0
+    uncompiled_steps: list[int] = field(default_factory=list)
+    breaks: list[GraphBreak] = field(default_factory=list)
+    recompiles: list[Recompile] = field(default_factory=list)
+    splits: list[list[Bucket]] = field(default_factory=list)
+    ddp_buckets: list[Bucket] = field(default_factory=list)
+    losses: list[Number | None] = field(default_factory=list)  # One for each step recorded.
+    optimize_ddp: bool | str | None = None  # As the rank had it at step time.
+    dist_backend: str = ""  # The process group's own.
+    checkpoint: str = ""  # What came of loading the run's checkpoint into the plain model.
+    checkpoint_loads: bool | None = None
+    gave_up: GaveUp | None = None
+
+    @property
+    def uses_ddp(self) -> bool:
+        return "DistributedDataParallel" in self.nesting  # The name of torch's class.
+
+
+@dataclass(repr=False)
+class ResultData:
+    name: str
+    recipe: str
+    recommended: bool
+    verdict: Verdict
+    reason: str
+    world_size: int
+    backend: str
+    optimize_ddp: bool | str
+    device: str
+    dist_backend: str
+    mode: str
+    model: str
+    precision: str
+    steps: int
+    batch_size: int
+    seed: int
+    hardware: str
+    versions: dict[str, str]
+    tp_size: int = 1
+    compiled_graphs: list[int] = field(default_factory=list)
+    culprit: Comparison | None = None
+    without_compile_too: bool | None = None
+    worst: list[Comparison] = field(default_factory=list)
+    control_worst: list[Comparison] = field(default_factory=list)
+    compared: int = 0
+    ranks: list[RankFacts] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    float32_flags: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    note_kinds: list[Note | None] = field(default_factory=list)  # One for each note.
+    seconds: float = 0.0
+    warnings: list[CheckWarning] = field(default_factory=list)
+    checklist: list[ChecklistLine] = field(default_factory=list)  # Older files have none.
+    cause: Cause | None = None
+    fix: str | None = None
+    troubleshooting: str | None = None
+    # These are a script's.
+    files: Files | None = None
+    network: Network | None = None
+    command: list[str] | None = None  # What a user would type to run it without the check.
+    arguments: list[str] | None = None
+    # These are a recipe's parameters.
+    pp_size: int = 1
+    cp_size: int = 1
+    sequence_length: int | None = None
+    depth: int | None = None
+    experts: int | None = None
+    # Neither of these is part of the JSON.
+    returned: list[Any] = field(default_factory=list, compare=False)
+    logs: dict[str, str] = field(default_factory=dict, compare=False)

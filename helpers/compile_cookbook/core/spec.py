@@ -1,0 +1,51 @@
+"""The specification of one run of a job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
+
+if TYPE_CHECKING:
+    from ..instrument.rank import Rank
+
+
+@dataclass(frozen=True)
+class RankChange:
+    """One way in which the ranks of a run differ from a plain launch. See instrument/changes/."""
+
+    # A check repeats its two main runs with small changes, and leaves this out of the repetitions.
+    only_in_main_run: ClassVar[bool] = False
+
+    def apply(self, rank: Rank) -> None:
+        """Each rank calls this before the job's own code starts."""
+        raise NotImplementedError
+
+
+Change = TypeVar("Change", bound=RankChange)
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Equal specifications stand for the same run, which a check makes only once."""
+
+    label: str = field(compare=False)  # What progress lines and log files call the run.
+    compiled: bool
+    world_size: int | None  # None if the job starts its own ranks.
+    # After each step, the ranks take on the weights that they had in that other run. Both runs
+    # then start every step from equal weights, so rounding errors cannot grow.
+    follows: RunSpec | None = None
+    changes: tuple[RankChange, ...] = ()
+    new_interpreters: bool = False  # Otherwise the ranks are forked, wherever that is safe.
+    repetition: int = 0  # Set this to make an otherwise equal run a second time.
+
+    def get(self, kind: type[Change]) -> Change | None:
+        return next((change for change in self.changes if isinstance(change, kind)), None)
+
+    def without(self, *kinds: type[RankChange]) -> Self:
+        return replace(self, changes=tuple(c for c in self.changes if not isinstance(c, kinds)))
+
+    def changed(self, *changes: RankChange) -> Self:
+        """Add `changes`. Each takes the place of an earlier change of its own kind."""
+        kept = self.without(*map(type, changes)).changes
+        ordered = sorted((*kept, *changes), key=lambda change: type(change).__name__)
+        return replace(self, changes=tuple(ordered))

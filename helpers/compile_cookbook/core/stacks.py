@@ -1,0 +1,223 @@
+"""The one table of training stacks, for the site's front page, `check`, `advise` and `list`."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from .frameworks import Framework, from_pip
+
+
+class Stack(StrEnum):
+    """The stacks that `check` can recognise in a script. Advice files store these values."""
+
+    DDP = "DDP"
+    FSDP2 = "FSDP2"
+    FSDP1 = "FSDP1"
+    TP = "tensor parallelism"
+    FSDP2_TP = "FSDP2 with tensor parallelism"
+    PIPELINE = "a pipeline"
+    LIGHTNING = "Lightning"
+    FABRIC = "Fabric"
+    ACCELERATE = "Accelerate"
+    TRAINER = "Trainer"
+    DEEPSPEED = "DeepSpeed"
+    NONE = "no wrapper"
+
+
+@dataclass(frozen=True)
+class Page:
+    """A stack's page. No verdict is typed here: the site takes those from the page's own run."""
+
+    title: str
+    recipe: str  # The name of its notebook, and of its script in examples/.
+    check: str  # The check that proves the recommended order.
+    others: list[str]  # The checks of the other orders that the front page shows.
+    stack: Stack | None = None
+    rule: str = ""  # The recommended order as a sentence. {blocks} is the model's list of blocks.
+    framework: Framework = field(default_factory=Framework)
+
+    @property
+    def compiles_blocks(self) -> bool:
+        """Whether the recommended order compiles each block, and not the whole model."""
+        return "{blocks}" in self.rule
+
+
+_EACH_BLOCK = "Compile each block in place, with `for block in {blocks}: block.compile()`,"
+_LIGHTNING = from_pip("lightning", "lightning", "lightning")
+
+GROUPS = {
+    "Data parallel": [
+        Page(
+            "DDP",
+            "ddp",
+            "compile_in_place",
+            ["compile_then_wrap", "wrap_then_compile", "sequential_wrap_then_compile", "per_block"],
+            Stack.DDP,
+            "Call model.compile(), and then DDP(model).",
+        ),
+        Page(
+            "FSDP2",
+            "fsdp2",
+            "blocks_then_shard",
+            ["shard_then_compile", "compile_then_shard", "shard_checkpoint_compile"],
+            Stack.FSDP2,
+            f"{_EACH_BLOCK} and then call fully_shard on each block and on the model.",
+        ),
+        Page(
+            "FSDP1",
+            "fsdp1",
+            "blocks_then_wrap",
+            ["wrap_then_compile", "compile_then_wrap", "without_use_orig_params"],
+            Stack.FSDP1,
+            f"{_EACH_BLOCK} and then wrap with use_orig_params=True.",
+        ),
+        Page(
+            "In-graph sharding",
+            "in_graph",
+            "one_graph",
+            ["per_block", "compile_then_shard", "full_tensor"],
+        ),
+    ],
+    "Model parallel": [
+        Page(
+            "Tensor parallel",
+            "tensor_parallel",
+            "parallelize_then_compile",
+            [
+                "compile_then_parallelize",
+                "parallelize_then_torch_compile",
+                "parallelized_the_wrapper",
+                "per_block",
+            ],
+            Stack.TP,
+            "Call parallelize_module, and then model.compile().",
+        ),
+        Page(
+            "DDP + TP",
+            "ddp_tp",
+            "replicate_tp",
+            [
+                "compile_last",
+                "compile_first",
+                "classic_wrap_then_compile",
+                "classic_compile_then_wrap",
+            ],
+        ),
+        Page(
+            "FSDP2 + TP",
+            "fsdp_tp",
+            "tp_checkpoint_compile_shard",
+            ["compile_then_checkpoint", "compile_last", "checkpoint_before_tp"],
+            Stack.FSDP2_TP,
+            f"{_EACH_BLOCK} after parallelize_module and activation checkpointing, and before "
+            f"fully_shard.",
+        ),
+        Page(
+            "Pipeline",
+            "pipeline",
+            "blocks_1f1b",
+            ["stage_1f1b", "compile_then_split", "wrap_then_split", "zero_bubble_blocks"],
+            Stack.PIPELINE,
+            f"{_EACH_BLOCK} after you have split the model into stages.",
+        ),
+        Page("Context parallel", "context_parallel", "all_to_all", ["compile_last", "c10d_eager"]),
+        Page(
+            "Expert parallel",
+            "expert_parallel",
+            "fullgraph_blocks",
+            ["default_compile", "whole_model", "experts_not_divided"],
+        ),
+    ],
+    "Fine-tuning": [
+        Page(
+            "LoRA",
+            "lora",
+            "ddp",
+            ["whole_model", "wrap_then_lora", "blocks_replaced", "optimizer_first"],
+            framework=Framework(("peft",), "Run: pip install peft", ("peft",)),
+        ),
+    ],
+    "Launchers and frameworks": [
+        Page("torchrun", "torchrun", "one_node", ["compiled_twice"]),
+        Page(
+            "Lightning",
+            "lightning",
+            "in_configure_model",
+            ["whole_module", "inner_module"],
+            Stack.LIGHTNING,
+            "Call compile() on the network in configure_model.",
+            _LIGHTNING,
+        ),
+        Page(
+            "Fabric",
+            "fabric",
+            "in_place",
+            ["compile_then_setup", "sequential", "setup_then_compile"],
+            Stack.FABRIC,
+            "Call model.compile(), and then fabric.setup.",
+            _LIGHTNING,
+        ),
+        Page(
+            "Accelerate",
+            "accelerate",
+            "compile_in_place",
+            ["dynamo_plugin", "regional", "compile_then_prepare", "prepare_then_compile"],
+            Stack.ACCELERATE,
+            "Call model.compile(), and then accelerator.prepare.",
+            from_pip("'accelerate>=1.14'", "accelerate", "accelerate"),
+        ),
+        Page(
+            "Trainer",
+            "hf_trainer",
+            "torch_compile_argument",
+            ["compile_in_place", "compiled_by_hand"],
+            Stack.TRAINER,
+            "Set torch_compile=True in TrainingArguments.",
+            from_pip(
+                "transformers 'accelerate>=1.14'", "transformers accelerate", "transformers.trainer"
+            ),
+        ),
+        Page(
+            "Ray Train",
+            "ray_train",
+            "compile_then_prepare",
+            ["prepare_then_compile", "compiled_twice"],
+            framework=from_pip("'ray[train]'", "ray", "ray.train.torch"),
+        ),
+        Page(
+            "DeepSpeed",
+            "deepspeed",
+            "zero2",
+            ["compile_first_zero2", "compile_first_zero3", "compile_engine_zero2"],
+            Stack.DEEPSPEED,
+            "Call engine.compile() after deepspeed.initialize.",
+            from_pip("deepspeed ninja", "deepspeed ninja", "deepspeed"),
+        ),
+        Page(
+            "Megatron",
+            "megatron",
+            "per_block",
+            ["default_layers", "whole_model"],
+            framework=from_pip("megatron-core", "megatron-core", "megatron.core"),
+        ),
+        Page(
+            "XLA",
+            "xla",
+            "torch_xla_compile",
+            ["openxla", "openxla_per_block"],
+            framework=Framework(
+                ("torch-xla",),
+                "It needs an older torch, so in a clone run: scripts/xla run",
+                xla=True,
+            ),
+        ),
+    ],
+}
+STACKS = [page for group in GROUPS.values() for page in group]
+
+
+def page_for(stack: Stack) -> Page | None:
+    return next((page for page in STACKS if page.stack is stack), None)
+
+
+def framework_of(recipe: str) -> Framework:
+    return next((page.framework for page in STACKS if page.recipe == recipe), Framework())

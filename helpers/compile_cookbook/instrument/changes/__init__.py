@@ -1,0 +1,187 @@
+"""The ways in which one run of a job can differ from another. docs/check.md says when each is used.
+
+Each `apply` imports what it needs itself. The process that plans the runs also imports this module,
+and should not have to wait for Dynamo.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...core.spec import RankChange
+
+if TYPE_CHECKING:
+    from ..rank import Rank
+
+
+@dataclass(frozen=True)
+class Inspect(RankChange):
+    """Look for the mistakes that the warnings are about. Only an eager run can be inspected."""
+
+    plain_names: bool = False  # Hide every wrapper's prefix, such as `_orig_mod.`, from the job.
+    only_in_main_run = True
+
+    def apply(self, rank: Rank) -> None:
+        from ..inspection import Inspector
+
+        Inspector(rank.recorder, plain_names=self.plain_names)
+
+
+@dataclass(frozen=True)
+class FollowGradients(RankChange):
+    """Once the run's own gradients are recorded, give its optimizer those of the followed run."""
+
+    def apply(self, rank: Rank) -> None:
+        rank.recorder.follows_gradients = True
+
+
+@dataclass(frozen=True)
+class RunUntilSettled(RankChange):
+    """After the steps that are compared, keep training for as long as the script recompiles."""
+
+    only_in_main_run = True
+
+    def apply(self, rank: Rank) -> None:
+        rank.runs_until_settled = True
+
+
+@dataclass(frozen=True)
+class RunToStep(RankChange):
+    """After the steps that are compared, keep training until this one."""
+
+    step: int
+
+    def apply(self, rank: Rank) -> None:
+        rank.runs_to_step = self.step
+
+
+@dataclass(frozen=True)
+class OnlyProcessGroups(RankChange):
+    """Count a process of a command as a rank only once it has joined a process group."""
+
+    def apply(self, rank: Rank) -> None:
+        rank.needs_process_group = True
+
+
+@dataclass(frozen=True)
+class DrawLikeEager(RankChange):
+    """Have Inductor draw the random numbers that eager draws, from the first graph that draws."""
+
+    from_the_start: bool = False
+
+    def apply(self, rank: Rank) -> None:
+        from . import compiler_settings
+
+        compiler_settings.draw_like_eager(
+            rank.recorder, NO_CACHE, from_the_start=self.from_the_start
+        )
+
+
+@dataclass(frozen=True)
+class NoDropout(RankChange):
+    def apply(self, rank: Rank) -> None:
+        from . import noise
+
+        noise.turn_dropout_off()
+
+
+@dataclass(frozen=True)
+class RoundingNoise(RankChange):
+    """Move the output of each layer by about one rounding error, in the direction of `sign`."""
+
+    sign: int
+
+    def apply(self, rank: Rank) -> None:
+        from . import noise
+
+        noise.perturb_layers(self.sign)
+
+
+@dataclass(frozen=True)
+class LowPrecisionNoise(RankChange):
+    """Move every 16-bit and TF32 result by up to two rounding errors."""
+
+    def apply(self, rank: Rank) -> None:
+        from . import noise
+
+        noise.perturb_low_precision()
+
+
+@dataclass(frozen=True)
+class WatchExchanges(RankChange):
+    """Notice whether the ranks send each other activations."""
+
+    def apply(self, rank: Rank) -> None:
+        from ..exchanges import ExchangeWatcher
+
+        rank.recorder.exchanges = ExchangeWatcher().__enter__()
+
+
+@dataclass(frozen=True)
+class RaiseLearningRate(RankChange):
+    """Raise a small learning rate far enough for every weight to move in one step."""
+
+    def apply(self, rank: Rank) -> None:
+        from . import updates
+
+        updates.raise_learning_rates()
+        rank.recorder.keeps_samples = True
+
+
+@dataclass(frozen=True)
+class NegateLoss(RankChange):
+    """Negate one rank's loss, to see whether that rank's gradient reaches the update."""
+
+    on_rank: int
+
+    def apply(self, rank: Rank) -> None:
+        from . import updates
+
+        updates.negate_loss(self.on_rank)
+
+
+@dataclass(frozen=True)
+class ProbeModules(RankChange):
+    """Record what enters and leaves each module in this step, and the gradients of both."""
+
+    step: int
+
+    def apply(self, rank: Rank) -> None:
+        from .probes import Probes
+
+        Probes(rank.recorder, self.step)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An attribute of one of torch's config modules."""
+
+    module: str
+    name: str
+    value: object
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.name} = {self.value!r}"
+
+
+@dataclass(frozen=True)
+class CompilerChange(RankChange):
+    """Compile with other settings or another backend, or leave one module uncompiled."""
+
+    settings: tuple[Setting, ...] = ()
+    backend: str | None = None
+    eager_module: str | None = None  # By its name in the plain model.
+
+    def apply(self, rank: Rank) -> None:
+        from . import compiler_settings
+
+        compiler_settings.enforce(self, rank.recorder)
+
+
+NO_CACHE = CompilerChange(
+    (
+        Setting("torch._functorch.config", "enable_autograd_cache", False),
+        Setting("torch._inductor.config", "fx_graph_cache", False),
+    )
+)

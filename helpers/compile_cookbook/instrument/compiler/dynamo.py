@@ -1,0 +1,156 @@
+"""Reading what Dynamo compiles, breaks on and recompiles, through its private APIs."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import patches
+from .fx_graph import CompiledGraph, describe
+
+_OBSERVER = patches.Layer.OBSERVER
+
+
+def on_backward(output: object, action: Callable[[], None]) -> bool:
+    """Call `action` when a gradient reaches `output`. False if none can."""
+    tensors = [output, output._base] if isinstance(output, Tensor) else []
+    edges = [(t.grad_fn, t.output_nr) for t in tensors if t is not None and t.grad_fn]
+    for node, position in edges:
+
+        def hook(gradients: Any, position: int = position) -> None:
+            # Compiled autograd traces this hook, and must find nothing to do in it.
+            if not torch.compiler.is_compiling() and gradients[position] is not None:
+                action()
+
+        node.register_prehook(hook)
+    return bool(edges)
+
+
+def _backend_name(compiler: Any) -> str:
+    if inner := getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None):
+        compiler = inner  # From under DDPOptimizer.
+    names = (getattr(compiler, key, None) for key in ("_compiler_name", "__name__"))
+    return str(next(filter(None, names), "custom"))
+
+
+def intercept_compiles(
+    before: Callable[[CompiledGraph], None],
+    wrap: Callable[[CompiledGraph, Callable[..., Any]], Callable[..., Any]],
+) -> None:
+    """Pass each graph that a backend returns through `wrap`, for the rest of this process.
+
+    `before` gets the graph as each compilation starts.
+    This sits below Dynamo's tracing and above the backend, so neither sees anything new.
+    """
+    from torch._dynamo.backends.distributed import DDPOptimizer
+    from torch._dynamo.output_graph import OutputGraph
+
+    splits: list[Any] = []
+
+    @patches.around(DDPOptimizer, "compile_fn", _OBSERVER)
+    def watched_split(split: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = split(self, *args, **kwargs)
+        splits.append(self.buckets)
+        return compiled
+
+    @patches.around(OutputGraph, "call_user_compiler", _OBSERVER)
+    def watched_backend(call_backend: Any, self: Any, gm: Any, inputs: list[Any]) -> Any:
+        nodes = gm.graph.find_nodes(op="placeholder")
+        real = {str(node.target): value for node, value in zip(nodes, inputs, strict=False)}
+        splits.clear()
+        before(graph := describe(gm, inputs, _backend_name(self.compiler_fn), self.root_tx.f_code))
+        compiled = call_backend(self, gm, inputs)
+        buckets = [
+            (bucket.size, [real[name] for name in bucket.params if name in real])
+            for bucket in (splits.pop() if splits else [])
+        ]
+        return wrap(replace(graph, buckets=buckets), compiled)
+
+
+def on_recompile_limit(report: Callable[[CodeType, str, str], None]) -> None:
+    """`report` gets the function, the limit with its value, and the guard that failed last."""
+    from torch._dynamo import config, convert_frame
+
+    @patches.around(convert_frame, "exceeds_recompile_limit", _OBSERVER)
+    def watched(exceeds: Any, *args: Any, **kwargs: Any) -> tuple[bool, str]:
+        exceeded, limit = exceeds(*args, **kwargs)
+        if exceeded:  # The log has the same, but a script may have turned it off.
+            caller = patches.caller().f_locals
+            guard = str(caller.get("recompile_reason") or "")
+            report(caller["code"], f"{limit}={getattr(config, limit)}", guard)
+        return exceeded, limit
+
+
+def before_compiled_call(action: Callable[[], None]) -> None:
+    """Call `action` each time that the script enters compiled code, whatever the stance."""
+    from torch._dynamo import eval_frame
+
+    @patches.around(eval_frame, "_callback_from_stance", _OBSERVER)
+    def watched(choose: Any, callback: Any) -> Any:
+        if callback:
+            action()
+        return choose(callback)
+
+
+def force_eager() -> None:
+    """`set_stance("force_eager")`, which a later `set_stance` cannot undo."""
+    from torch._dynamo import decorators, eval_frame
+
+    torch.compiler.set_stance("force_eager")
+    patches.replace(decorators, "_set_stance", lambda _: eval_frame._stance, patches.Layer.CHANGE)
+
+
+def set_eager(eager: bool) -> None:
+    """Turn compiled code off or on again. Unlike `set_stance`, it works in a compiled step."""
+    from torch._dynamo import eval_frame
+
+    eval_frame._stance = eval_frame.DynamoStance("force_eager" if eager else "default")
+
+
+def keep_all_compilation_metrics() -> None:
+    """Dynamo keeps those of only its last 64 compilations, and recompiles are read from them."""
+    from torch._dynamo.utils import set_compilation_metrics_limit
+
+    set_compilation_metrics_limit(sys.maxsize)
+
+
+def cache_hits() -> int:
+    from torch._dynamo.utils import counters
+
+    return (
+        counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"]
+    )
+
+
+def graph_breaks() -> Iterator[tuple[str, list[FrameSummary], str | None]]:
+    """Each break's message and stack and, if Dynamo gave a whole function up over it, which one.
+
+    Dynamo's count of breaks leaves the second kind out, and a break in a loop is of that kind.
+    """
+    from torch._dynamo.utils import counters, get_compilation_metrics, graph_break_reasons
+
+    for message in counters["graph_break"]:
+        stacks = [found.user_stack for found in graph_break_reasons if found.reason == message]
+        for stack in stacks or [[]]:
+            yield message, stack, None
+    for failed in get_compilation_metrics():
+        if failed.fail_type and failed.co_name:
+            file, line = failed.fail_user_frame_filename, failed.fail_user_frame_lineno
+            place = [FrameSummary(file, line, "", lookup_line=False)] if file else []
+            yield failed.fail_reason or failed.fail_type, place, failed.co_name
+
+
+def recompile_reasons() -> list[tuple[str, str]]:
+    """(function, failed guard) for each recompile so far."""
+    from torch._dynamo.utils import get_compilation_metrics
+
+    return [
+        (metrics.co_name, metrics.recompile_reason)
+        for metrics in get_compilation_metrics()
+        if metrics.co_name and metrics.recompile_reason
+    ]

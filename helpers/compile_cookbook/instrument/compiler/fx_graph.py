@@ -1,0 +1,122 @@
+"""What a graph that Dynamo has traced does, read from its nodes before a backend rewrites them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ...core.torch_private import tensors_in
+
+_RANDOM = re.compile(
+    r"dropout|^rand|bernoulli|^normal_?$|normal_$|uniform|multinomial|poisson|exponential_|gumbel"
+    r"|rrelu|cauchy|geometric_|_sample|standard_gamma|fractional_max"
+)
+_NARROWED = re.compile(r"linear|^conv|matmul|mm$|mv$|einsum|tensordot|attention")  # By autocast.
+_TORCHS_OWN = ("aten", "prims", "higher_order", "c10d", "_c10d", "_dtensor", "profiler")
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledGraph:
+    backend: str
+    code: CodeType  # Of the function that it comes from.
+    model_inputs: list[list[int]]  # For each output, the inputs that reach it in a forward pass.
+    has_backward: bool  # It computes gradients itself, as with torch.autograd.grad.
+    low_precision: str  # The type of a value in it with 16 bits or fewer, if there is one.
+    float32_matmul: bool  # One with a backward pass, although the graph is called under autocast.
+    draws_random: bool
+    has_custom_op: bool  # Whose Python code is no part of the cache's key.
+    # DDPOptimizer's buckets in forward order, as (bytes, parameters). Empty if it did not run.
+    buckets: list[tuple[int, list[Tensor]]]
+
+
+def _values(node: fx.Node) -> list[Tensor]:
+    return tensors_in(node.meta.get("example_value"))
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+
+
+def _draws_random(node: fx.Node) -> bool:
+    name, rate = _name(node), node.kwargs.get("dropout_p", node.kwargs.get("p"))
+    if "attention" in name:
+        position = 10 if name.startswith("multi_head") else 4
+        return bool(rate or any(node.args[position : position + 1])) and "flex" not in name
+    if "dropout" in name:
+        given = [*node.args[1:3], rate, node.kwargs.get("training")]
+        return not any(isinstance(value, int | float) and not value for value in given)
+    return bool(_RANDOM.search(name)) and name != "grid_sample"
+
+
+def _is_custom_op(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverloadPacket):
+        return not node.target._qualified_op_name.startswith(_TORCHS_OWN)
+    if isinstance(node.target, torch._ops.OpOverload):
+        return not node.target.namespace.startswith(_TORCHS_OWN)
+    # A function under allow_in_graph, or the dispatch of a tensor subclass.
+    code = [node.target] * (node.op == "call_function") + list(map(type, _values(node)))
+    packages = {str(getattr(one, "__module__", None)).partition(".")[0] for one in code}
+    return bool(packages - {"torch", "_operator", "builtins", "math", "None"})
+
+
+def _float32_matmul(node: fx.Node) -> bool:
+    wide = (v for v in _values(node) if v.dtype == torch.float32 and v.requires_grad)
+    autocast = any(torch.is_autocast_enabled(value.device.type) for value in wide)
+    return autocast and bool(_NARROWED.search(_name(node)))
+
+
+def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found = set(pending := list(nodes))
+    while pending:
+        new = set(pending.pop().all_input_nodes) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _model_inputs(graph: fx.Graph, inputs: list[Any]) -> list[list[int]]:
+    """An input must pass through a layer or meet a batch, which one in a penalty does not."""
+    placeholders = graph.find_nodes(op="placeholder")
+    pairs = zip(placeholders, inputs, strict=False)
+    from_weights = {node for node, value in pairs if isinstance(value, nn.Parameter)}
+    forward = []
+    for node in (node for node in graph.nodes if node.op.startswith("call")):
+        sources = [source for source in node.all_input_nodes if _values(source)]
+        shapes = {str(_values(source)[0].shape) for source in sources}
+        data = [source for source in sources if source not in from_weights]
+        # An input of a weight's own shape, beside it, is such as the weight's starting value.
+        anchors = len(shapes) == 1 and all(source.op == "placeholder" for source in data)
+        layers = "linear|conv|embedding|matmul|mm|einsum" if data else "linear|conv|embedding"
+        if re.match(layers, _name(node)):
+            forward.append(node)
+        elif len(data) < len(sources) and (anchors or not data):
+            from_weights.add(node)
+        elif any(value.dim() for source in data for value in _values(source)):
+            forward.append(node)
+    used = _ancestors(forward)
+    in_place = [node for node in graph.nodes if not node.users and node.op.startswith("call")]
+    outputs: Any = graph.output_node().args[0]
+    reaching = (used & _ancestors([*in_place, *[o] * isinstance(o, fx.Node)]) for o in outputs)
+    return [[i for i, node in enumerate(placeholders) if node in found] for found in reaching]
+
+
+def describe(gm: Any, inputs: list[Any], backend: str, code: CodeType) -> CompiledGraph:
+    nodes = [node for part in gm.modules() if hasattr(part, "graph") for node in part.graph.nodes]
+    types = (v.dtype for node in nodes for v in _values(node) if v.is_floating_point())
+    low = next((str(t).removeprefix("torch.") for t in types if t.itemsize < 4), "")
+    differentiators = torch.autograd.grad, torch._C._functorch._grad_increment_nesting
+    return CompiledGraph(
+        backend=backend,
+        code=code,
+        model_inputs=_model_inputs(gm.graph, inputs),
+        has_backward=any(node.target in differentiators for node in nodes),
+        low_precision={"bfloat16": "bf16", "float16": "fp16"}.get(low, low),
+        float32_matmul=any(map(_float32_matmul, nodes)),
+        draws_random=any(map(_draws_random, nodes)),
+        has_custom_op=any(map(_is_custom_op, nodes)),
+        buckets=[],
+    )

@@ -1,0 +1,157 @@
+"""`torch.cuda` and `torch.accelerator`, as a script sees them on a machine with GPUs."""
+
+import contextlib
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import psutil
+import torch
+
+from ...core import patches
+
+_LAYER = patches.Layer.ENVIRONMENT
+# These would go on to load a driver or build a kernel. Each has a path of its own for CPUs.
+_KNOWS_THE_TRUTH = re.compile(
+    r"(torch(?!\.distributed\.(run|launch)$)|compile_cookbook|triton|deepspeed(?!\.launcher)|ray"
+    r"|torchao|kernels|bitsandbytes)(\.|$)"
+)
+_NOTHING = """synchronize empty_cache ipc_collect init reset_peak_memory_stats
+reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats
+set_rng_state_all manual_seed manual_seed_all set_stream set_per_process_memory_fraction
+set_sync_debug_mode"""
+_SIZES = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
+max_memory_cached utilization"""
+
+
+class _Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time = 0.0
+
+    def record(self, stream: object = None) -> None:
+        if not torch.compiler.is_compiling():
+            self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return max(1e-3, 1e3 * (end._time - self._time))
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, *args: Any) -> None:
+        pass
+
+    synchronize = wait
+
+
+class _Stream(_Event):
+    cuda_stream, device = 0, torch.device("cpu")
+    wait_stream = wait_event = __exit__ = _Event.wait
+
+    def __enter__(self) -> "_Stream":
+        return self
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+class _Scope(contextlib.ContextDecorator, contextlib.nullcontext):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+
+def _for_the_script(real: Callable[..., Any], pretend: Callable[..., Any]) -> Callable[..., Any]:
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            caller = sys._getframe(1).f_globals
+            name = getattr(caller.get("__spec__"), "name", caller.get("__name__", ""))
+            if _KNOWS_THE_TRUTH.match(name):
+                return real(*args, **kwargs)
+        return pretend(*args, **kwargs)
+
+    return either
+
+
+def _constant(value: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def _set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
+    if new_state.shape == torch.get_rng_state().shape:  # And not a real GPU's, from a checkpoint.
+        torch.set_rng_state(new_state)
+
+
+def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
+    """The GPU is like an A100, so that a script picks bf16 and no newer kernel."""
+    name, memory, current = "CPU in place of a GPU", psutil.virtual_memory().total, [0]
+    properties = SimpleNamespace(
+        name=name, major=8, minor=0, total_memory=memory, multi_processor_count=1, uuid="0"
+    )
+
+    properties.L2_cache_size = 2**20
+
+    def set_device(device: Any) -> None:
+        current[0] = device if isinstance(device, int) else torch.device(device).index or 0
+
+    constants: dict[str, object] = {
+        **dict.fromkeys(_NOTHING.split()),
+        **dict.fromkeys(_SIZES.split(), 1),
+        **dict.fromkeys(("is_available", "is_bf16_supported"), True),
+        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        "is_current_stream_capturing": False,
+        "device_count": gpus,
+        "get_device_name": name,
+        "get_device_capability": (8, 0),
+        "get_device_properties": properties,
+        "mem_get_info": (memory, memory),
+        "memory_summary": "",
+        "get_rng_state_all": [],
+        "current_accelerator": torch.device("cuda"),
+    }
+    return {
+        **{key: _constant(value) for key, value in constants.items()},
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
+        **dict.fromkeys(("current_device", "current_device_index"), lambda: current[0]),
+        **dict.fromkeys(("stream", "device_index"), lambda *_, **__: contextlib.nullcontext()),
+        "memory_stats": lambda *args, **kwargs: defaultdict(int),
+        "initial_seed": lambda: torch.initial_seed(),
+        "set_rng_state": _set_rng_state,
+        "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
+    }
+
+
+def replace_classes() -> None:
+    """Dynamo must have been imported, since it builds on the real ones."""
+    scope = _for_the_script(torch.cuda.device, lambda *_, **__: contextlib.nullcontext())
+    for name, value in {"Event": _Event, "Stream": _Stream, "device": scope}.items():
+        patches.replace(torch.cuda, name, value, _LAYER)
+    for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+        patches.replace(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"), _LAYER)
+
+
+def install(gpus: int) -> list[str]:
+    """Returns the names that it replaced."""
+    replaced, answers = [], _answers(gpus)
+    unwrapped = torch.get_device_module.__wrapped__
+    quiet = dict.fromkeys(("range_push", "range_pop", "mark", "range_start"), _constant(0))
+    history = dict.fromkeys(("_record_memory_history", "_dump_snapshot"), _constant(None))
+    for module, table in (
+        (torch.cuda, answers),
+        (torch.accelerator, answers),
+        (torch.cuda.random, answers),
+        (torch.cuda.memory, answers | history),
+        (torch.cuda.nvtx, quiet | {"range": _Scope, "range_end": _constant(None)}),
+        (torch.cuda.profiler, dict.fromkeys(("start", "stop"), _constant(None))),
+        (torch.distributed, {"is_nccl_available": _constant(True)}),
+        (torch, {"get_device_module": _constant(torch.cuda)}),
+    ):
+        for name in table.keys() & vars(module).keys():
+            patches.wrap(module, name, partial(_for_the_script, pretend=table[name]), _LAYER)
+            replaced.append(f"{module.__name__}.{name}")
+    vars(torch.get_device_module)["__wrapped__"] = unwrapped  # Dynamo looks for that.
+    return replaced

@@ -1,0 +1,249 @@
+"""Driving the recorder through torch's global hooks, for a script that knows nothing of it."""
+
+import errno
+import gc
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ..core import patches, torch_private
+from ..core.errors import NoRoom, ObserverError
+from ..core.recording import Event
+from ..launch.in_rank.main import report_status
+from .model.adapters import local
+from .model.models import live
+from .recorder import Recorder
+
+# One optimizer may run this many times as often as was asked, while a rarer one is waited for.
+PATIENCE = 5
+
+
+@contextmanager
+def _observing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else ObserverError
+        raise kind(f"{type(error).__name__}: {error}.") from error
+    except Exception as error:
+        raise ObserverError(f"{type(error).__name__}: {error}") from error
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    groups = vars(optimizer).get("param_groups", [])
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _is_not_finite(loss: Tensor) -> bool:
+    """Reading a value would end a CUDA graph's capture, and cut an XLA graph in two."""
+    capturing = loss.is_cuda and torch.cuda.is_current_stream_capturing()
+    return (loss.is_cpu or (loss.is_cuda and not capturing)) and not loss.isfinite()
+
+
+def _steps_in_progress() -> int:
+    """How many calls of an optimizer's `step` this thread is inside.
+
+    torch calls no hook when `step` raises, so only the stack can tell that such a call is over.
+    """
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return sum(
+        code.co_name == "watched_zero_step"
+        or ("wrapper" in code.co_name and code.co_filename.endswith("optim/optimizer.py"))
+        for code in codes
+    )
+
+
+class OptimizerHooks:
+    """A step's loss is the sum of the scalars that `backward` was called on.
+
+    Optimizers that step from hooks inside one backward pass make up a single step together. There
+    may be one for each parameter, and compile may change their order.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        *,
+        before_backward: Callable[[], None] = lambda: None,
+        is_watched: Callable[[], bool] = lambda: True,
+        after_step: Callable[["OptimizerHooks"], None] = lambda hooks: None,
+    ) -> None:
+        self._recorder = recorder
+        self._on_backward, self._on_step = before_backward, after_step
+        self._is_watched = is_watched  # Asked as a step begins.
+        self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
+        self._backward_passes, self._in_backward_call = 0, False
+        self._ends_with_backward = False  # The open step began inside the current backward pass.
+        self._losses: list[Tensor] = []
+        self._engines: set[int] = set()
+        self._partitions: set[int] = set()  # The optimizers inside ZeRO, by id.
+
+    def install(self) -> None:
+        patches.wrap(torch.autograd, "backward", self._watched_backward, patches.Layer.OBSERVER)
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        report_status("waiting for the first optimizer step")
+
+    def _watched_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
+        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if self._in_backward_call:  # A torch function mode calls it a second time.
+                return backward(tensors, *args, **kwargs)
+            self._note_backward(tensors)
+            self._in_backward_call = True
+            try:
+                backward(tensors, *args, **kwargs)
+            finally:
+                self._in_backward_call = False
+            if self._ends_with_backward:
+                self._end_step()
+
+        return torch_private.untraced(watched_backward)
+
+    def _close_steps_that_raised(self, in_progress: int) -> None:
+        """A step that raised is recorded as far as it got, so that both runs count it alike."""
+        if self._depth <= in_progress:
+            return
+        self._depth, recorder = in_progress, self._recorder
+        if in_progress or recorder.open is None:
+            return
+        recorder.graphs.activity.in_optimizer.clear()  # A later forward pass was counted there.
+        if recorder.open.gradients:
+            self._end_step()
+        else:
+            recorder.open, recorder.graphs.updating = None, False
+
+    @torch.compiler.disable
+    def _note_backward(self, tensors: object) -> None:
+        if not torch_private.in_backward():
+            self._close_steps_that_raised(_steps_in_progress() if self._depth else 0)
+            self._on_backward()
+            self._watch_deepspeed()
+            self._recorder.graphs.activity.backward_calls += 1
+            self._backward_passes += 1
+            scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
+            self._losses += (new := [local(scalar.detach()).clone() for scalar in scalars])
+            if any(_is_not_finite(loss) for loss in new):  # A scaler may skip every such step.
+                self._recorder.store.note(Event.LOSS_NOT_FINITE)
+
+    def _watch_deepspeed(self) -> None:
+        """ZeRO gives its optimizer flat partitions, so the step is recorded around all of that."""
+        module = sys.modules.get("deepspeed.runtime.engine")
+        for engine in live(module.DeepSpeedEngine) if module and not self._recorder.losses else []:
+            if id(engine) not in self._engines and engine.optimizer and engine.zero_optimization():
+                self._engines.add(id(engine))
+                self._wrap_step(engine)
+
+    def _wrap_step(self, engine: Any) -> None:
+        zero = engine.optimizer
+
+        @patches.around(zero, "step", patches.Layer.OBSERVER)
+        @torch.compiler.disable
+        def watched_zero_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._close_steps_that_raised(0)
+            self._depth += 1
+            with _observing():
+                self._recorder.begin_step([p for p in engine.parameters() if p.requires_grad])
+            self._take_gradients(None)
+            found = step(*args, **kwargs)
+            if getattr(zero, "overflow", False):  # fp16 overflowed, so ZeRO skipped this step.
+                self._recorder.open, self._recorder.graphs.updating = None, False
+            self._after_step(zero, args, kwargs)
+            return found
+
+    @torch.compiler.disable
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self._depth and (in_progress := _steps_in_progress()):
+            self._close_steps_that_raised(in_progress - 1)
+        self._depth += 1
+        if not self._is_watched():
+            return None
+        if self._depth > 1 and self._engines:
+            self._partitions.add(id(optimizer))
+        # A fused optimizer is called even for a step that the gradient scaler wants skipped.
+        if self._depth > 1 or getattr(optimizer, "found_inf", False):
+            return None
+        if self._ends_with_backward:
+            with _observing():
+                if self._recorder.extend_step(_parameters(optimizer)):
+                    self._recorder.graphs.updating = True
+                    return None
+            self._end_step()
+        with _observing():
+            self._recorder.begin_step(_parameters(optimizer))
+        self._ends_with_backward = self._in_backward_call and torch_private.in_backward()
+        if callable(closure := kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._watched(closure)}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._watched(args[1]), *args[2:]), kwargs
+        self._take_gradients(None)
+        return None
+
+    def _watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def watched() -> Any:
+            self._recorder.graphs.updating = False
+            return self._take_gradients(closure())
+
+        return torch_private.untraced(watched)
+
+    @torch.compiler.disable
+    def _take_gradients(self, loss: Any) -> Any:
+        """Returns the loss that the optimizer is to see: the followed run's, like the gradients."""
+        step = self._recorder.open
+        assert step is not None
+        own = float(loss.detach()) if type(loss) is Tensor and loss.numel() == 1 else None
+        theirs = step.leader.closure_losses[len(step.gradients) :] if step.leader else []
+        with _observing():
+            self._recorder.record_gradients(own)
+        self._recorder.graphs.updating = True
+        if own is not None and theirs and theirs[0] not in (None, own):
+            return loss.new_tensor(theirs[0]).reshape(loss.shape)
+        return loss
+
+    @torch.compiler.disable
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth or (step := self._recorder.open) is None:
+            return
+        if not step.gradients:  # It never called its closure.
+            self._take_gradients(None)
+        self._recorder.graphs.updating = False
+        if not self._ends_with_backward:
+            self._end_step()
+
+    @torch.compiler.disable
+    def _end_step(self) -> None:
+        self._ends_with_backward = self._recorder.graphs.updating = False
+        with _observing():
+            loss = sum(map(float, self._losses)) if self._losses else None
+            self._losses.clear()
+            self._recorder.end_step(loss, self._backward_passes)
+        self._on_step(self)
+
+    def has_seen(self, steps: int) -> bool:
+        """Whether every live optimizer has taken `steps` steps, or the wait for one is over."""
+        updates = self._recorder.updates
+        if (most := max(updates.values(), default=0)) < steps:
+            return False
+        with _observing(), torch.no_grad():
+            known = self._recorder.models.parameters()
+        counts = {id(one.parameter): updates[name] for name, one in known.items()}
+
+        def all_have_stepped() -> bool:
+            optimizers = (one for one in live(Optimizer) if id(one) not in self._partitions)
+            held = (parameter for optimizer in optimizers for parameter in _parameters(optimizer))
+            return all(counts.get(id(parameter), 0) >= steps for parameter in held)
+
+        if most >= PATIENCE * steps or all_have_stepped():
+            return True
+        gc.collect()  # The optimizer that has not stepped may be one that the script discarded.
+        return all_have_stepped()

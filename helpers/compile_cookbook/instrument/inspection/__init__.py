@@ -1,0 +1,87 @@
+"""What the warnings are about. It is the same with compile and without, so only runs without it
+are audited, where a hook or a patch can break no graph."""
+
+import inspect
+import math
+
+from torch import nn
+
+from ...core.observations import Inspection
+from ...core.system.paths import is_torchs, portable
+from ...launch.in_rank.worker import own_rank
+from ..compiler.graphs import Activity
+from ..model.adapters import data_parallel_ranks
+from ..recorder import OpenStep, Recorder
+from .batches import Batches
+from .names import NameWatcher
+from .parameters import NeverUpdated, uninitialised
+
+
+def _place(module: nn.Module) -> tuple[str, int] | None:
+    """Its `forward`, or the line in it that asks whether it is being compiled."""
+    try:
+        forward = inspect.unwrap(type(module).forward)
+        lines, first = inspect.getsourcelines(forward)
+    except (OSError, TypeError, ValueError, AttributeError):  # No source, as for TorchScript.
+        return None
+    asks = (n for n, line in enumerate(lines) if "is_compiling" in line or "dynamo_comp" in line)
+    return forward.__code__.co_filename, first + next(asks, 0)
+
+
+def _places(modules: dict[str, nn.Module]) -> dict[str, str]:
+    """Of those that are not torch's own layers."""
+    by_class = {kind: _place(one) for kind, one in {type(m): m for m in modules.values()}.items()}
+    shown = {
+        kind: portable(f"{place[0]}:{place[1]}")
+        for kind, place in by_class.items()
+        if place and not is_torchs(place[0])
+    }
+    return {name: shown[type(one)] for name, one in modules.items() if type(one) in shown}
+
+
+class Inspector:
+    def __init__(self, recorder: Recorder, *, plain_names: bool) -> None:
+        self._recorder, self._batches = recorder, Batches()
+        self._idle = NeverUpdated(recorder.models)
+        self._names = NameWatcher(recorder.models, plain=plain_names)
+        self._uninitialised: dict[str, None] = {}
+        self._places: dict[str, str] = {}
+        self._roots = 0
+        recorder.on_begin.append(self._begin_step)
+        recorder.on_end.append(self._end_step)
+
+    def _begin_step(self, step: OpenStep) -> None:
+        models = self._recorder.models
+        if self._roots < len(models.roots):
+            self._roots, self._places = len(models.roots), _places(models.named_modules())
+            self._uninitialised |= dict.fromkeys(uninitialised(models, step.parameters))
+        self._batches.end_step()
+        self._idle.look(step)
+        self._names.look(step)
+
+    def _frozen(self, step: OpenStep) -> dict[str, int]:
+        called = (
+            m for m in self._recorder.models.modules(nn.Module) if id(m) in self._batches.called
+        )
+        own = {id(p) for module in called for p in module.parameters(recurse=False)}
+        return {
+            name: math.prod(one.layout.shape)
+            for name, one in step.parameters.items()
+            if id(one.parameter) in own and not one.parameter.requires_grad
+        }
+
+    def _end_step(self, number: int, step: OpenStep, activity: Activity) -> None:
+        roots = self._recorder.models.roots
+        inspection = Inspection(
+            batches=tuple(self._batches.steps),
+            first_input=self._batches.first_input,
+            random_forward=self._batches.random_forward,
+            data_ranks=frozenset(rank for root in roots for rank in data_parallel_ranks(root)),
+            frozen=self._frozen(step),
+            never_updated=self._idle.names(),
+            stale_tensors=self._idle.stale,
+            uninitialised=tuple(self._uninitialised),
+            names=self._names.state(),
+            places=self._places,
+        )
+        self._recorder.store.put("inspection", own_rank(), number, inspection)

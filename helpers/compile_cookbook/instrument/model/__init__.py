@@ -1,0 +1,1 @@
+"""Finding the models that a rank trains, and their parameters under any wrapper."""

@@ -1,0 +1,299 @@
+"""Writing one rank's optimizer steps to disk."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from ..core import torch_private
+from ..core.formats.results import Bucket, RankFacts
+from ..core.recording import Checkpoint, Conditions, Event, Step, TensorRecord
+from ..core.seeding import numpy_random_state, set_torch_random_state, torch_random_state
+from ..core.store import Store
+from ..core.topology import Layout
+from ..core.torch_private import reducer_buckets
+from ..launch.in_rank.main import report_status
+from ..launch.in_rank.worker import own_rank, own_world_size
+from . import checkpoint, flags, following, room
+from .compiler import dynamo
+from .compiler.fx_graph import CompiledGraph
+from .compiler.graphs import Activity, GraphWatcher
+from .exchanges import ExchangeWatcher
+from .model import structure
+from .model.adapters import LocalParameter, by_kind, has_values
+from .model.models import Models
+
+
+@dataclass
+class OpenStep:
+    parameters: dict[str, LocalParameter]  # All of this rank's.
+    updated: dict[str, LocalParameter]
+    leader: Step | None  # The same step in the run that is followed.
+    before: dict[str, TensorRecord]
+    # There is one table for each evaluation of a closure.
+    gradients: list[dict[str, TensorRecord]] = field(default_factory=list)
+    closure_losses: list[float | None] = field(default_factory=list)
+    with_gradient: set[str] = field(default_factory=set)  # Of `updated`.
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """The name of each parameter, by its id."""
+        return {id(one.parameter): name for name, one in self.parameters.items()}
+
+
+class Recorder:
+    """Call `begin_step`, `record_gradients` and `end_step` for each optimizer step.
+
+    It only reads, unless the run follows another, whose files are in `followed`. Both runs then
+    compute each step from equal weights, so rounding errors cannot grow. `model_size` is the plain
+    model's number of parameters, if the run will be compared with one process. In that case frozen
+    parameters and all buffers are recorded too.
+
+    With `script_steps`, a model that is too large to record for so many steps is recorded as random
+    projections. A run cannot follow those, so every run's optimizer gets substitute gradients.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        followed: Store | None,
+        *,
+        compiled: bool,
+        steps: range | None = None,
+        model_size: int | None = None,
+        script_steps: int = 0,
+        watcher: type[GraphWatcher] = GraphWatcher,
+    ) -> None:
+        self.store, self.models = store, Models()
+        self.on_compile: list[Callable[[CompiledGraph], None]] = []
+        self.on_begin: list[Callable[[OpenStep], None]] = []
+        self.on_end: list[Callable[[int, OpenStep, Activity], None]] = []
+        self.graphs = watcher(self._note_compile)
+        self.losses: list[float | None] = []
+        self.updates = Counter[str]()  # How often each parameter was updated.
+        self.open: OpenStep | None = None
+        self.keeps_tensors = True  # Off in the steps that are watched only for what compiles.
+        self.keeps_samples = False  # Whether a projection comes with some of the real elements.
+        self.follows_gradients = False
+        self.exchanges: ExchangeWatcher | None = None
+        self._followed, self._steps, self._model_size = followed, steps, model_size
+        self._script_steps, self._projected = script_steps, False
+        if not compiled:
+            dynamo.force_eager()
+
+    def _note_compile(self, graph: CompiledGraph) -> None:
+        self.store.note_backend(graph.backend)
+        for listener in self.on_compile:
+            listener(graph)
+
+    @property
+    def number(self) -> int:
+        """Of the step that is recorded next."""
+        return (self._steps.start if self._steps else 1) + len(self.losses)
+
+    def _record(self, tensor: Tensor | None, layout: Layout | None = None) -> TensorRecord:
+        if tensor is None or not self.keeps_tensors:
+            return TensorRecord(None, layout or Layout(()))
+        layout = layout or Layout(tuple(tensor.shape))
+        if self._projected and math.prod(layout.shape) > room.ALWAYS_WHOLE:
+            return TensorRecord(
+                self.store.put_projection(tensor, with_sample=self.keeps_samples), layout
+            )
+        return TensorRecord(self.store.put_tensor(tensor), layout)
+
+    def _choose_form(self, parameters: list[LocalParameter]) -> None:
+        steps = self._script_steps
+        if steps and not self._projected and room.needs_projections(parameters, steps):
+            self._projected = True
+            self.store.note(Event.PROJECTED)
+        if steps and not self.losses and not self._followed:
+            scratch, ranks = self.store.scratch, own_world_size()
+            room.require_room(scratch, parameters, steps, ranks, projected=self._projected)
+
+    def _weights(self, parameters: Mapping[str, LocalParameter]) -> dict[str, TensorRecord]:
+        return {name: self._record(one.weight, one.layout) for name, one in parameters.items()}
+
+    @torch.no_grad()
+    def begin_step(self, updating: list[Tensor] | None = None) -> None:
+        """`updating` are the parameters of the optimizer that is about to step, if it is known."""
+        if self._steps and self.number not in self._steps:
+            raise RuntimeError(
+                f"job.record was called more than {len(self._steps)} times. Call it once for "
+                f"each optimizer step, not for each micro-batch."
+            )
+        followed = self._followed if self.keeps_tensors else None
+        leader = followed.get("step", own_rank(), [self.number]) if followed else None
+        self.models.find(updating or [])
+        parameters = self.models.parameters()
+        if self._model_size:
+            self.open = OpenStep(parameters, parameters, leader, {})
+        else:
+            ids = set(map(id, updating or []))
+            updated = {name: one for name, one in parameters.items() if id(one.parameter) in ids}
+            trainable = {n: one for n, one in parameters.items() if one.parameter.requires_grad}
+            self._choose_form(list((trainable | updated).values()))
+            # The rest are recorded too, since another rank may be the one that updates them. In a
+            # backward pass the rest are not ready yet, and `extend_step` adds them one by one.
+            ready = {} if torch_private.in_backward() else trainable
+            others = {name: one for name, one in ready.items() if has_values(one.weight)}
+            self.open = OpenStep(parameters, updated, leader, self._weights(others | updated))
+        for listener in self.on_begin:
+            listener(self.open)
+
+    @torch.no_grad()
+    def extend_step(self, updating: list[Tensor]) -> bool:
+        """Add another optimizer's parameters to the open step, and record their gradients.
+
+        Returns False if they need a step of their own.
+        """
+        step = self.open
+        assert step is not None
+        names = [step.names.get(id(parameter)) for parameter in updating]
+        added = {name: step.parameters[name] for name in names if name and name not in step.updated}
+        if len(added) < len(updating) or not step.gradients:
+            return False
+        self.models.note_stepped(updating)
+        step.updated |= added
+        step.before |= self._weights(added)
+        step.gradients[0] |= self._gradients(step, added, evaluation=0)
+        return True
+
+    @torch.no_grad()
+    def record_gradients(self, closure_loss: float | None = None) -> None:
+        step = self.open
+        assert step is not None
+        names = step.before or step.updated
+        step.gradients.append(self._gradients(step, names, evaluation=len(step.gradients)))
+        step.closure_losses.append(closure_loss)
+
+    def _gradients(
+        self, step: OpenStep, names: Collection[str], *, evaluation: int
+    ) -> dict[str, TensorRecord]:
+        """Record these parameters' gradients, and then replace them if the run is to follow."""
+        table = {}
+        for name in names:
+            one = step.parameters[name]
+            if (gradient := one.gradient()) is not None or name in step.updated:
+                table[name] = self._record(gradient, one.gradient_layout or one.layout)
+            if gradient is not None and name in step.updated:
+                step.with_gradient.add(name)
+        updated = {name: step.updated[name] for name in names if name in step.updated}
+        if step.leader and self.follows_gradients:
+            evaluations = [step.leader.gradients, *step.leader.later_gradients]
+            for theirs in evaluations[evaluation : evaluation + 1]:
+                following.take_gradients(updated, table, theirs, self.number)
+        elif self._projected and not self._followed:
+            following.take_gradients(updated, table, table, self.number)
+        return table
+
+    @torch.no_grad()
+    def end_step(self, loss: float | None, backward_passes: int = 0) -> None:
+        step = self.open
+        assert step is not None
+        number, self.open = self.number, None
+        names = step.names
+        activity = self.graphs.end_step(number, self.models, names, warm_up=not self.losses)
+        self.losses.append(loss)
+        self.updates.update(step.updated.keys())
+        # A buffer that no checkpoint holds is a cache, which compiled code may rightly skip.
+        buffers = self.models.buffers(saved_only=not self._model_size)
+        record = Step(
+            loss=loss,
+            gradients=step.gradients[0],
+            weights=self._weights(step.updated),
+            before=step.before,
+            buffers={name: self._record(buffer) for name, buffer in buffers.items()},
+            later_gradients=step.gradients[1:],
+            closure_losses=step.closure_losses,
+            backward_passes=backward_passes,
+            random_state=torch_random_state(),
+            conditions=self._conditions(step, activity),
+        )
+        for listener in self.on_end:
+            listener(number, step, activity)
+        if self.keeps_tensors:
+            self.store.put("step", own_rank(), number, record)
+        self.store.put("facts", own_rank(), number, self._facts(step.parameters, names))
+        report_status(f"after optimizer step {number}")
+        if self.exchanges:
+            self.exchanges.before_backward = True
+        if step.leader:
+            following.take_weights(step.updated, record.weights, step.leader.weights)
+            set_torch_random_state(step.leader.random_state)  # A graph may skip an unused draw.
+
+    def record_checkpoint(self, plain: nn.Module, state: Mapping[str, Tensor]) -> None:
+        if not self.losses:
+            raise RuntimeError("job.record_checkpoint needs a recorded step before it.")
+        problem, number = checkpoint.try_loading(plain, state), self.number - 1
+        loaded = {} if problem else structure.parameters(plain)
+        weights = {name: self._record(weight) for name, weight in loaded.items()}
+        for name in (name for name in loaded if isinstance(state.get(name), DTensor)):
+            shard = by_kind(state[name])
+            weights[name] = self._record(shard.weight, shard.layout)
+        self.store.put("checkpoint", own_rank(), number, Checkpoint(number, weights, problem))
+
+    def _conditions(self, step: OpenStep, activity: Activity) -> Conditions:
+        models, seen = self.models, self.graphs.seen
+        devices = (one.weight.device for one in step.updated.values())
+        device = next(devices, torch.device("cpu"))
+        switches = flags.read_flags(device.type)
+        return Conditions(
+            device=device.type,
+            gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            float32_flags=switches,
+            tf32=flags.reduce_precision(switches, models.modules(nn.Module)),
+            broadcasts_buffers=any(ddp.broadcast_buffers for ddp in models.modules(DDP)),
+            sync_was_off=not all(ddp.require_forward_param_sync for ddp in models.modules(DDP)),
+            has_sparse_embedding=any(table.sparse for table in models.modules(nn.Embedding)),
+            memory_budget=torch_private.activation_memory_budget(),
+            backends=list(dict.fromkeys(graph.backend for graph in seen)),
+            low_precision=max((graph.low_precision for graph in seen), default=""),
+            drew_random=activity.drew_random,
+            numpy_state=numpy_random_state(),
+            compiled_update=bool(activity.in_optimizer),
+            low_precision_update=any(graph.low_precision for graph in activity.in_optimizer),
+            seed=torch.initial_seed(),
+            collectives=torch_private.collectives_so_far(),
+            routed_activations=bool(self.exchanges and self.exchanges.routed),
+            sent_activations=bool(self.exchanges and self.exchanges.sent),
+            exchanged_activations=bool(self.exchanges and self.exchanges.exchanged),
+        )
+
+    def _facts(self, parameters: dict[str, LocalParameter], names: dict[int, str]) -> RankFacts:
+        graphs, roots = self.graphs, self.models.roots
+        sizes = {name: math.prod(one.layout.shape) for name, one in parameters.items()}
+        widest = max((one.mesh for one in parameters.values()), key=len, default=())
+        held = sum(one.weight.numel() for one in parameters.values())
+        # Of the parameters that take part in training, which an averaged copy's do not.
+        compiled = sum(sizes.get(name, 0) for name in graphs.compiled_parameters)
+        trained = sum(sizes.get(name, 0) for name in {*graphs.compiled_parameters, *self.updates})
+        # DDP rebuilds its buckets in the second step, and listing them allocates their memory.
+        last = self._steps is not None and self.number not in self._steps
+        reduced = [b for ddp in self.models.modules(DDP) if last for b in reducer_buckets(ddp)]
+        return RankFacts(
+            nesting="; ".join(map(structure.nesting, roots)) or "no module",
+            group_size=dist.get_world_size() if dist.is_initialized() else None,
+            mesh=" × ".join(widest),
+            held_share=held / max(1, self._model_size or sum(sizes.values())),
+            compiled_share=compiled / max(1, trained),
+            graphs=graphs.graphs(),
+            uncompiled_steps=graphs.uncompiled_steps,
+            breaks=graphs.breaks(),
+            recompiles=graphs.recompiles,
+            splits=graphs.splits(names),
+            ddp_buckets=[
+                Bucket(index, sum(p.nbytes for p in held), [names.get(id(p), "?") for p in held])
+                for index, held in enumerate(reduced)
+            ],
+            losses=self.losses,
+            dist_backend=str(dist.get_backend()) if dist.is_initialized() else "",
+            optimize_ddp=torch_private.current_optimize_ddp(),
+            gave_up=graphs.gave_up,
+        )

@@ -1,0 +1,116 @@
+"""Deciding when a script has been watched for long enough.
+
+The ranks must decide this together. One may need more steps than the others, because it has an
+optimizer that they lack or is still recompiling, and it would then wait for them in a collective.
+They tell each other through files, since a collective of ours could meet one of the script's.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.distributed.algorithms.join import Join
+
+from ..core import patches
+from ..launch.in_rank.main import count_as_finished, count_as_running, finish
+from ..launch.in_rank.worker import own_rank, own_world_size
+from .compilation import CompilationWatcher
+from .hooks import OptimizerHooks
+from .rank import Rank
+
+_LEAST_SECONDS_FOR_A_FIRST_STEP = 10.0
+
+
+@dataclass(frozen=True)
+class _Progress:
+    iterations: int = 0  # How often the rank's busiest optimizer has stepped.
+    steps: int = 0  # The steps of all of its optimizers.
+    wants_to_record: bool = False
+    wants_to_go_on: bool = False
+    has_ended: bool = False
+
+    def has_caught_up_with(self, other: "_Progress") -> bool:
+        if self.has_ended or self.iterations != other.iterations:
+            return self.has_ended or self.iterations > other.iterations
+        return not self.wants_to_go_on or self.steps >= other.steps
+
+
+class Stopper:
+    def __init__(self, rank: Rank, *, steps: int, watch_until: float) -> None:
+        """`watch_until` is the wall-clock time after which recompiles are no longer waited for."""
+        self._rank, self._recorder = rank, rank.recorder
+        self._compilation = CompilationWatcher(rank.recorder)
+        self._steps, self._watch_until = steps, watch_until
+        self._started = self._last_step = time.monotonic()
+        self._longest_step = 0.0
+        patches.around(Join, "__exit__", patches.Layer.OBSERVER)(self._leave_join)
+
+    def after_step(self, hooks: OptimizerHooks) -> None:
+        recorder, now = self._recorder, time.monotonic()
+        steps = len(recorder.losses)
+        if steps > 1:
+            self._longest_step = max(self._longest_step, now - self._last_step)
+        self._last_step = now
+        wants_to_record = recorder.keeps_tensors and not hooks.has_seen(self._steps)
+        goes_on = wants_to_record or steps < self._rank.runs_to_step or self._awaits_recompiles()
+        own = _Progress(max(recorder.updates.values(), default=0), steps, wants_to_record, goes_on)
+        self._publish(own)
+        if wants_to_record:
+            return
+        if goes_on:
+            recorder.keeps_tensors &= any(
+                peer.wants_to_record for peer in self._peers(own).values()
+            )
+            return
+        count_as_finished()
+        peers = self._peers(own)
+        if not any(peer.wants_to_go_on for peer in peers.values()):
+            # A peer that went on for this rank's sake is now waiting for it in a collective.
+            for number in (number for number, peer in peers.items() if not peer.has_ended):
+                count_as_finished(number)
+            finish()
+        count_as_running()
+        recorder.keeps_tensors &= any(peer.wants_to_record for peer in peers.values())
+
+    def script_ended(self) -> None:
+        self._publish(_Progress(has_ended=True))
+
+    def _publish(self, progress: _Progress) -> None:
+        self._recorder.store.put("progress", own_rank(), 0, progress)
+
+    def _peers(self, own: _Progress) -> dict[int, _Progress]:
+        """Wait until every other rank has got as far as this one, and return what each has said.
+
+        A rank that has no optimizer never says anything, so the wait for a first word is limited.
+        """
+        if not self._recorder.keeps_tensors and own.wants_to_go_on:
+            return {}
+        now, store = time.monotonic(), self._recorder.store
+        give_up_at = now + max(_LEAST_SECONDS_FOR_A_FIRST_STEP, 3 * (now - self._started))
+        numbers = [number for number in range(own_world_size()) if number != own_rank()]
+        while True:
+            peers = {number: store.get("progress", number, [0]) for number in numbers}
+            said = [peer for peer in peers.values() if peer]
+            all_have_spoken = len(said) == len(peers) or time.monotonic() > give_up_at
+            if all_have_spoken and all(peer.has_caught_up_with(own) for peer in said):
+                return {number: peer or _Progress() for number, peer in peers.items()}
+            time.sleep(0.005)
+
+    def _awaits_recompiles(self) -> bool:
+        if not self._rank.runs_until_settled or self._compilation.is_settled():
+            return False
+        if time.time() + 2 * self._longest_step < self._watch_until:
+            return True
+        recorder, state = self._recorder, replace(self._compilation.state, out_of_time=True)
+        recorder.store.put("compilation", own_rank(), len(recorder.losses), state)
+        return False
+
+    def _leave_join(self, leave: Callable[..., None], join: Join, kind: Any, *rest: Any) -> None:
+        """A rank that runs out of batches under `Join` is done, but it still serves its peers."""
+        if kind or not self._recorder.losses or not vars(join).get("_enable"):
+            return leave(join, kind, *rest)
+        self.script_ended()
+        count_as_finished()
+        leave(join, kind, *rest)
+        finish()

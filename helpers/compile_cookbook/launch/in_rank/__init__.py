@@ -1,0 +1,1 @@
+"""The launcher's code that runs inside a rank, whoever started that rank."""

@@ -1,0 +1,1 @@
+"""Watching a launch until it ends, and working out what went wrong if it failed."""

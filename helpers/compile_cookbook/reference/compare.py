@@ -1,0 +1,217 @@
+"""Walking the recorded steps beside the reference, one step at a time, for the judge to compare.
+
+Each step is recomputed from the weights that the subject had before it. Rounding therefore cannot
+grow over steps, and those weights are themselves checked, as the update of the step before.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..core.formats.results import Comparison
+from ..core.recording import Step, Table
+from ..core.store import Store
+from ..instrument.flags import apply_flags
+from ..judge.assemble import assemble, seen_from
+from ..judge.compare import (
+    Expected,
+    Ranks,
+    compare_step,
+    compare_updates,
+    has_signal,
+    reached_by_low_precision,
+)
+from ..judge.decide import first_finding
+from ..judge.tolerances import Precision
+from ..launch.in_rank.main import report_status
+from ..workloads.plan import Plan
+from .replay import OneProcess
+
+Steps = list[list[Step]]
+_MOST_KEPT_ELEMENTS = 20_000_000
+
+
+@dataclass
+class Replay:
+    """What came of computing a recipe's steps again, in one process."""
+
+    against_eager: bool = False  # The model draws random numbers, so the eager run was expected.
+    compiled: list[Comparison] = field(default_factory=list)
+    eager: list[Comparison] = field(default_factory=list)
+    precisions: list[Precision] = field(default_factory=list)  # One for each step.
+    nudged_steps: list[int] = field(default_factory=list)
+    has_signal: bool = False  # Some expected gradient is not zero.
+    idle: list[set[str]] = field(default_factory=list)  # For each step, who has no gradient.
+    # From the first wrong step on, what was expected is kept for an eager run that comes later.
+    # Only that one step is kept of a large model, since a step takes three times the model's size.
+    kept: list[Expected] = field(default_factory=list)
+
+
+def replay(plan: Plan, compiled: Steps, eager: Steps, store: Store, *, may_draw: bool) -> Replay:
+    """`eager` is empty if that run has not been made.
+
+    With `may_draw`, a wrong loss may only mean that one process drew other numbers than the ranks.
+    """
+    device = plan.claim_device()
+    found = _gradients(plan, device, compiled, eager, store, stop_at_wrong_loss=may_draw)
+    if found is None:
+        found = _gradients(replace(plan, random=True), device, compiled, eager, store)
+    assert found is not None
+    found.compiled += updates(plan, compiled, compiled, found.idle)
+    found.eager += updates(plan, eager, compiled, found.idle)
+    return found
+
+
+def compare_with_kept_steps(eager: Steps, found: Replay) -> list[Comparison]:
+    kept = (expected for expected in found.kept if expected.number <= len(eager))
+    return [row for one in kept for row in compare_step(eager[one.number - 1], one, buffers=False)]
+
+
+def updates(plan: Plan, steps: Steps, leader: Steps, idle: list[set[str]]) -> list[Comparison]:
+    """Judge the updates in `steps`, each of which started from the weights of the `leader` run."""
+    rows: list[Comparison] = []
+    if steps := steps[: len(idle)]:
+        device = torch.device("cpu") if plan.reference_on_host else plan.claim_device()
+        for ranks in _alike(plan, steps, leader):
+            places = set(map(plan.topology(1).place, ranks))
+            found = _updates_seen_from(plan, device, steps, leader, idle, ranks[0])
+            rows += [row for row in found if plan.topology(row.step).place(row.rank) in places]
+    return rows
+
+
+def _on_disk(expected: Expected, store: Store) -> Expected:
+    tables: dict[int, Table] = {}  # All ranks share one table of gradients.
+
+    def stored(ranks: Ranks) -> Ranks:
+        for step in (step for step in ranks if id(step.gradients) not in tables):
+            tables[id(step.gradients)] = {
+                name: replace(one, values=one.values and store.put_tensor(one.values.load()))
+                for name, one in step.gradients.items()
+            }
+        return [Step(step.loss, tables[id(step.gradients)]) for step in ranks]
+
+    exact = stored(expected.ranks)
+    return replace(expected, ranks=exact, baseline=exact, rounded=[*map(stored, expected.rounded)])
+
+
+def _alike(plan: Plan, steps: Steps, compiled_run: Steps) -> list[list[int]]:
+    """One rank of each stage and tensor-parallel index, grouped by the numbers that they see.
+
+    Each computes the gradient of an unsharded weight for itself, and may round it its own way.
+    """
+    tables = [[step.gradients for step in ranks] for ranks in steps]
+    tables += [[step.weights for step in ranks] for ranks in compiled_run[:-1]]
+    assembled, groups = list(map(assemble, tables)), defaultdict(list)
+    topology = plan.topology(1)
+    firsts = {topology.place(rank): rank for rank in reversed(topology.data_groups[0])}
+    for rank in sorted(firsts.values()):
+        groups[tuple(tuple(seen_from(rank, copies).items()) for copies in assembled)].append(rank)
+    return list(groups.values())
+
+
+def _precision(plan: Plan, step: Step, calibration: OneProcess, expected: Expected) -> Precision:
+    if plan.settings.precision == "bf16" or plan.loop.param_dtype or step.conditions.tf32:
+        return Precision(all_low=True)
+    if any(parameter.element_size() < 4 for parameter in calibration.parameters.values()):
+        reached = reached_by_low_precision(expected.rounded[0], expected)
+        return Precision(low_names=reached | {"loss"} if reached else reached)
+    return Precision()
+
+
+def _with_eager_run(expected: Expected, eager_run: list[Step], random: bool) -> Expected:
+    """Buffers may rightly differ between ranks, and one process cannot draw the ranks' masks."""
+    pairs = zip(expected.ranks, eager_run, strict=True)
+    ranks = eager_run if random else [replace(own, buffers=peer.buffers) for own, peer in pairs]
+    return replace(expected, ranks=ranks)
+
+
+def _gradients(
+    plan: Plan,
+    device: torch.device,
+    compiled_run: Steps,
+    eager_run: Steps,
+    store: Store,
+    *,
+    stop_at_wrong_loss: bool = False,
+) -> Replay | None:
+    if plan.random:
+        compiled_run, stop_at_wrong_loss = compiled_run[: len(eager_run)], False
+    reference = OneProcess(
+        plan, torch.device("cpu") if plan.reference_on_host else device, exact=True
+    )
+    calibration = OneProcess(plan, device, exact=False)
+    if plan.loop.param_dtype:
+        calibration.cast_parameters(plan.loop.param_dtype)
+    found, loss_size, previous = Replay(against_eager=plan.random), 0.0, None
+    for number, ranks in enumerate(compiled_run, start=1):
+        report_status(f"step {number} of {len(compiled_run)}")
+        apply_flags(ranks[0].conditions.float32_flags, plan.settings.device)
+        if previous:
+            reference.load(previous)
+            calibration.load(previous)
+        exact, rounded = (model.compute(number, previous) for model in (reference, calibration))
+        loss_size = max(loss_size, *(abs(step.loss or 0) for step in exact))
+        found.has_signal |= has_signal(exact[:1])
+        plain = Expected(
+            number, plan.topology(number), exact, Precision(), loss_size, [rounded], exact
+        )
+        plain = replace(plain, precision=_precision(plan, ranks[0], calibration, plain))
+        peers = eager_run[number - 1] if number <= len(eager_run) else None
+        expected = _with_eager_run(plain, peers, plan.random) if peers else plain
+        rows = compare_step(ranks, expected, buffers=bool(peers))
+        if first_finding(rows) and not (first_finding(found.compiled) or plan.stateful):
+            # One calibration can miss a ReLU's kink that the subject's rounding happened to cross.
+            nudged = (calibration.compute_nudged(number, previous, sign) for sign in (1, -1))
+            wider = replace(expected, rounded=[rounded, *nudged])
+            if not first_finding(retried := compare_step(ranks, wider, buffers=bool(peers))):
+                expected, rows = wider, retried
+                found.nudged_steps.append(number)
+            del wider
+        found.compiled += rows
+        found.precisions.append(plain.precision)
+        if (
+            (culprit := first_finding(found.compiled))
+            and culprit.kind == "loss"
+            and stop_at_wrong_loss
+        ):
+            return None
+        if peers and not plan.random:
+            found.eager += compare_step(peers, expected, buffers=False)
+        has_room = plan.model_size * len(found.kept) < _MOST_KEPT_ELEMENTS
+        if culprit and not eager_run and has_room:
+            found.kept.append(_on_disk(expected, store))
+        wanted = assemble([step.gradients for step in expected.ranks])
+        found.idle.append({name for name, copies in wanted.items() if copies[0].dtype is None})
+        previous = ranks
+        del exact, rounded, plain, expected, wanted  # Before the next step's are computed.
+    return found
+
+
+def _updates_seen_from(
+    plan: Plan,
+    device: torch.device,
+    steps: Steps,
+    compiled_run: Steps,
+    idle: list[set[str]],
+    rank: int,
+) -> Iterator[Comparison]:
+    """Is each new weight what the workload's optimizer makes of the gradients that `rank` saw?"""
+    models = [OneProcess(plan, device, exact=exact) for exact in (True, False)]
+    optimizers = [plan.workload.optimizer(one.model.parameters()) for one in models]
+    for number, ranks in enumerate(steps, start=1):
+        report_status(f"update {number} of {len(steps)}")
+        for model in models if number > 1 else []:
+            model.load(compiled_run[number - 2], rank)
+        exact, rounded = (
+            m.update(o, ranks, idle[number - 1], rank)
+            for m, o in zip(models, optimizers, strict=True)
+        )
+        wanted, others = (
+            [step] * len(ranks) for step in (replace(exact, before=rounded.before), rounded)
+        )
+        yield from compare_updates(
+            ranks, Expected(number, plan.topology(number), wanted, Precision(), 0.0, [others])
+        )
+        del exact, rounded, wanted, others

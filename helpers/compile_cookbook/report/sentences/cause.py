@@ -1,0 +1,75 @@
+"""The sentences about a fault's cause, and a report of it for PyTorch's issue tracker."""
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from ...core.formats.results import Cause, Failure, RankFacts, ResultData
+from .verdict import count
+
+
+def _module(cause: Cause) -> str:
+    return cause.module or "the model's own forward"
+
+
+def location(cause: Cause) -> str:
+    """A sentence, or nothing."""
+    where = f" ({cause.where})" if cause.where else ""
+    if cause.module is None:
+        outside = f"The {cause.departs} first departs outside any module." if cause.departs else ""
+        return outside or (f"It is raised at {cause.where}." if cause.where else "")
+    if cause.departs is None:
+        return f"It starts in {_module(cause)}{where}."
+    if cause.departs == "parameter":
+        return f"The wrong tensor nearest the loss is in {_module(cause)}{where}."
+    return f"The {cause.departs} first departs in {_module(cause)}{where}."
+
+
+def fix(cause: Cause | None, known: str | None) -> str | None:
+    if not cause:
+        return known
+    if cause.change:
+        return f"{known or ''} The check passes with {cause.change}.".strip()
+    place = f" at {cause.where}" if cause.where else ""
+    return known or (
+        f"No change that was tried makes the check pass. Move the code{place} out of the compiled "
+        f"region, or put it under @torch.compiler.disable."
+    )
+
+
+def trials(cause: Cause) -> list[str]:
+    words = {True: "passes", False: "still fails", None: "cannot be judged"}
+    return [f"{words[one.passed]} with {one.change}" for one in cause.trials]
+
+
+def whereabouts(failures: Sequence[Failure], ranks: Sequence[RankFacts]) -> str:
+    def one(failure: Failure) -> str:
+        place = "had finished" if failure.state == "finished" else f"was at {failure.where}"
+        steps = count(len(ranks[failure.rank].losses), "optimizer step")
+        return f"Rank {failure.rank} {place}, after {steps}."
+
+    known = (f for f in failures if f.rank >= 0 and (f.where or f.state == "finished"))
+    return " ".join(map(one, sorted(known, key=lambda failure: failure.rank)[:8]))
+
+
+def out_of_step(message: str) -> str:
+    return f'The ranks fell out of step in their collectives ("{message}").'
+
+
+def upstream_report(result: ResultData) -> str:
+    """Markdown. Empty unless the fault needs compile."""
+    if not (cause := result.cause):
+        return ""
+    versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    what = "Wrong results" if result.verdict == "mismatch" else "An error"
+    lines = [
+        f"{what} under torch.compile" + f", in {cause.part}" * bool(cause.part),
+        result.reason,
+        f"Command: {shlex.join(result.command or [])}",
+        f"Setup: {versions}; {result.hardware}; {result.dist_backend or 'no process group'}; "
+        f"backend {result.backend}; {result.precision}",
+        *([f"Model: {result.ranks[0].nesting}"] if result.ranks[0].nesting else []),
+        *(f"It {line}" for line in trials(cause)),
+    ]
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "".join(lines)))])
+    return "\n".join([f"{fence}text", *lines, fence])

@@ -1,0 +1,59 @@
+"""Installing the instruments in a rank of a script, once that rank has imported torch."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..core import torch_private
+from ..core.recording import Event
+from ..core.store import Store
+from ..instrument import cuda_emulation
+from ..instrument.compiler.fx_graph import CompiledGraph
+from ..instrument.hooks import OptimizerHooks
+from ..instrument.inspection.parameters import mark_empty_tensors
+from ..instrument.rank import Rank
+from ..instrument.recorder import Recorder
+from ..instrument.stopping import Stopper
+from .instructions import RunInstructions
+
+
+def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
+    """Returns what to call before a backward pass. Under autocast, eager narrows that one too."""
+    found: list[CompiledGraph] = []
+
+    def before_compile(graph: CompiledGraph) -> None:
+        if graph.float32_matmul and torch_private.backward_follows_autocast():
+            found.extend([graph] * (graph.backend != "eager"))
+
+    def before_backward() -> None:
+        if found and not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            recorder.store.note(Event.FLOAT32_REGION)
+
+    recorder.on_compile.append(before_compile)
+    return before_backward
+
+
+def install_instruments(
+    instructions: RunInstructions, is_rank: Callable[[], bool] = lambda: True
+) -> tuple[Rank, Callable[[], None]]:
+    """The second value is what to call if the script reaches its end."""
+    settings = instructions.request.settings
+    if instructions.request.emulates_cuda:
+        cuda_emulation.install(settings.world_size)
+    records, leader = instructions.records, instructions.followed
+    store = Store(records.parent, records.name)
+    followed = Store(leader.parent, leader.name) if leader else None
+    rank = Rank(instructions.spec, store, followed, {"script_steps": settings.steps}, is_rank)
+    rank.apply_changes()
+    if not rank.is_recorded:
+        return rank, lambda: None
+    mark_empty_tensors()
+    watch_until = instructions.deadline - 0.2 * settings.timeout
+    stopper = Stopper(rank, steps=settings.steps, watch_until=watch_until)
+    OptimizerHooks(
+        rank.recorder,
+        before_backward=_watch_float32_regions(rank.recorder),
+        is_watched=is_rank,
+        after_step=stopper.after_step,
+    ).install()
+    return rank, stopper.script_ended

@@ -1,0 +1,53 @@
+"""Failures that come from this machine or from the sandbox, and not from the script."""
+
+import re
+
+from ..check import faults
+from ..check.asking import Diagnosis
+from ..check.cause import gpus
+from ..core.formats.results import Obstacle, Remark
+from ..judge.decide import Decision, Evidence
+from ..sandbox.protection import Interference, Sandbox
+from .request import ScriptRequest
+
+_ABOUT_A_FILE = re.compile("permission denied|read-only file system|CalledProcessError", re.I)
+_ABOUT_THE_NETWORK = re.compile(
+    r'File "(urllib|http|requests|aiohttp|botocore|huggingface_hub)|Network is unreachable'
+)
+
+
+def blame_surroundings(
+    request: ScriptRequest, sandbox: Sandbox, has_gpus: bool, decision: Decision, evidence: Evidence
+) -> Diagnosis | None:
+    emulated = request.emulates_cuda
+    if decision.verdict == "error":
+        failure = decision.failures[0]
+        if emulated and (what := gpus.needs_a_gpu(failure)):
+            obstacle = Remark(Obstacle.NEEDS_GPU, what=what, failure=failure)
+            return Diagnosis(Decision("unsupported", obstacle=obstacle))
+        lacks_gpus = not (emulated or has_gpus)
+        if lacks_gpus and decision.without_compile_too and gpus.mentions_a_gpu(failure):
+            return Diagnosis(decision, faults.NO_GPU)
+    if decision.failures and (blocked := _because_of_the_sandbox(decision, sandbox.in_failed_runs)):
+        return blocked
+    ended_early = evidence.eager_run.ended_early[:1] if evidence.eager_run else []
+    if not (emulated or has_gpus) and any(map(gpus.mentions_a_gpu, ended_early)):
+        return Diagnosis(decision, faults.NO_GPU)
+    return None
+
+
+def _because_of_the_sandbox(decision: Decision, found: Interference) -> Diagnosis | None:
+    """A job that failed after the sandbox interfered may be fine in a plain launch.
+
+    If only the compiled run failed, its own error must point at the sandbox.
+    """
+    failure = decision.failures[0]
+    text = f"{failure.summary}\n{failure.story}"
+    fails_anyway = decision.without_compile_too is not False
+    if found.refused and (fails_anyway or _ABOUT_A_FILE.search(text)):
+        obstacle = Remark(Obstacle.WRITE_REFUSED, files=found.refused, failure=failure)
+    elif found.stopped and (fails_anyway or _ABOUT_THE_NETWORK.search(text)):
+        obstacle = Remark(Obstacle.NEEDS_NETWORK, stopped=found.stopped, failure=failure)
+    else:
+        return None
+    return Diagnosis(Decision("inconclusive", obstacle=obstacle))
