@@ -1,4 +1,5 @@
-"""`advise`: trying a stack's orders on a script from outside.
+"""The `advise` command tries each placement of torch.compile on a script, without editing it.
 
-An order is a few lines of Python. The ranks execute those very lines where the advice puts them.
+A placement is a few lines of Python and the place where they go. The ranks execute exactly the
+lines that the advice shows, at the place where it shows them.
 """

@@ -1,4 +1,4 @@
-"""The changes to a run that only `advise` makes. instrument/changes/ has the others."""
+"""These changes to a run are made only by `advise`. The others are in instrument/changes/."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class FindCompileSites(RankChange):
 
 @dataclass(frozen=True)
 class CompileAt(RankChange):
-    """Run the script as if the placement's lines stood in it."""
+    """Run the script as if the placement's lines had been added to it."""
 
     placement: Placement
 
@@ -39,7 +39,7 @@ class CompileAt(RankChange):
 
 @dataclass(frozen=True)
 class OwnCache(RankChange):
-    """Use a compile cache that starts empty, and that runs with an equal `number` share."""
+    """Use a compile cache that starts empty. Runs with the same `number` share one cache."""
 
     number: int
 
@@ -50,7 +50,7 @@ class OwnCache(RankChange):
 
 @dataclass(frozen=True)
 class TimeSteps(RankChange):
-    """Record nothing, and time this many pairs of a compiled step and an eager one."""
+    """Record no tensors, and time `rounds` pairs of one compiled step and one eager step."""
 
     rounds: int
 

@@ -1,4 +1,7 @@
-"""On a rank of the run without compile: where lines could be added, and what they could name."""
+"""This module finds where a call to compile could be added, and what the model is called there.
+
+It runs on each rank of the eager run.
+"""
 
 import inspect
 import linecache
@@ -25,8 +28,8 @@ from . import sites
 
 
 @dataclass(frozen=True)
-class _Seen:
-    """A module that the user's code had a name for at `site`."""
+class _NamedModule:
+    """The user's code could refer to `module` as `expression` when it was at `site`."""
 
     site: Site
     expression: str
@@ -36,7 +39,11 @@ class _Seen:
 
 
 def _named_modules(frame: FrameType) -> Iterator[tuple[str, nn.Module]]:
-    """Its variables, their attributes such as `self.model`, and what any of those wraps."""
+    """Yield each module that the frame can reach, with an expression that refers to it.
+
+    This searches the frame's variables and their attributes, such as `self.model`. For a wrapper,
+    it yields the module inside.
+    """
     values = [(name, value) for name, value in frame.f_locals.items() if name.isidentifier()]
     used = (name for name in frame.f_code.co_names if name not in frame.f_locals)
     values += [(name, frame.f_globals[name]) for name in used if name in frame.f_globals]
@@ -51,11 +58,12 @@ def _named_modules(frame: FrameType) -> Iterator[tuple[str, nn.Module]]:
             yield name, value
 
 
-def _plain(module: nn.Module) -> nn.Module:
+def _unwrapped(module: nn.Module) -> nn.Module:
     return structure.plain_modules(module)[0][1]
 
 
 def _describe(blocks: list[tuple[str, str, int]]) -> str:
+    """Summarise the repeated blocks in a text such as `4 × Block`."""
     counts = Counter[str]()
     for _, kind, count in blocks:
         counts[kind] += count
@@ -63,6 +71,7 @@ def _describe(blocks: list[tuple[str, str, int]]) -> str:
 
 
 def _has_side_effects(model: nn.Module) -> bool:
+    """Return whether the model has transformers modules and uses activation checkpointing."""
     modules = list(model.modules())
     checkpointed = any(
         vars(m).get("gradient_checkpointing") or "CheckpointWrapper" in class_names(m)
@@ -71,17 +80,22 @@ def _has_side_effects(model: nn.Module) -> bool:
     return checkpointed and any(type(m).__module__.startswith("transformers.") for m in modules)
 
 
-def _trains(module: nn.Module) -> bool:
+def _is_trainable(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
 
 class SiteFinder:
+    """This class notes the modules in scope whenever a DDP wrapper or an optimizer is made.
+
+    After each step, it stores the places at which the models that were trained could be compiled.
+    """
+
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._seen: list[_Seen] = []
-        self._ddp_calls: dict[int, Site] = {}  # By the id of the wrapper.
+        self._seen: list[_NamedModule] = []
+        self._ddp_calls: dict[int, Site] = {}  # The key is the id of the DDP wrapper.
         self._own_compiles: dict[str, None] = {}
-        sites.before_wrapper_or_optimizer(self._look)
+        sites.before_wrapper_or_optimizer(self._note_modules)
         sites.on_own_compile(self._note_compile)
         recorder.on_end.append(lambda number, *_: self._store(number))
 
@@ -89,29 +103,35 @@ class SiteFinder:
         self._own_compiles[where] = None
         return compile()
 
-    def _look(self, ddp: DDP | None) -> None:
+    def _note_modules(self, ddp: DDP | None) -> None:
         at_ddp = ddp is not None
         for frame in (frames := sites.users_frames()):
             line, column, *_ = (site := sites.site_of(frame)).span
-            if ";" in linecache.getline(site.file, line)[:column]:  # No line fits in between.
+            # A line cannot be inserted between two statements that share a line.
+            if ";" in linecache.getline(site.file, line)[:column]:
                 continue
             self._seen += [
-                _Seen(site, name, weakref.ref(module), list(repeated_blocks(module, name)), at_ddp)
+                _NamedModule(
+                    site, name, weakref.ref(module), list(repeated_blocks(module, name)), at_ddp
+                )
                 for name, module in _named_modules(frame)
             ]
         if at_ddp and frames and patches.caller() is frames[0]:
             self._ddp_calls[id(ddp)] = sites.site_of(frames[0])
 
     def _in_lightning(self, model: nn.Module) -> Target | None:
-        own = type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model)
-        file = getattr(sys.modules.get(own.__module__), "__file__", None)
+        """Return a target inside the LightningModule's class, unless a library defines it."""
+        model_class = type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model)
+        file = getattr(sys.modules.get(model_class.__module__), "__file__", None)
         if not file or is_library(file):
             return None
-        has_torch = "torch" in vars(sys.modules[own.__module__])
-        site = Site(inspect.getabsfile(own), (0, 0, 0, 0), has_torch, own.__name__)
+        has_torch = "torch" in vars(sys.modules[model_class.__module__])
+        site = Site(inspect.getabsfile(model_class), (0, 0, 0, 0), has_torch, model_class.__name__)
         lists = nn.ModuleList | nn.ModuleDict
         children = (
-            n for n, one in model.named_children() if _trains(one) and not isinstance(one, lists)
+            n
+            for n, child in model.named_children()
+            if _is_trainable(child) and not isinstance(child, lists)
         )
         networks = tuple(f"self{child_path(model, name)}" for name in children)
         return self._target(site, networks, list(repeated_blocks(model, "self")), model, None)
@@ -127,13 +147,19 @@ class SiteFinder:
         paths = tuple(path for path, _, _ in blocks)
         return Target(site, models, paths, _describe(blocks), ddp_call, _has_side_effects(model))
 
-    def _is_shared(self, seen: _Seen) -> bool:
-        """Whether that name has stood for another model there, as in a helper that wraps two."""
-        alike = (o for o in self._seen if (o.site, o.expression) == (seen.site, seen.expression))
+    def _is_shared(self, seen: _NamedModule) -> bool:
+        """Return whether the same expression also meant another model at the same site.
+
+        That happens in a helper function that is called to wrap two models.
+        """
+        alike = (
+            one for one in self._seen if (one.site, one.expression) == (seen.site, seen.expression)
+        )
         return any(other.module() is not seen.module() for other in alike)
 
     def _targets(self, root: nn.Module) -> Iterator[Target]:
-        model = _plain(root)
+        """Yield the best place to compile `root`, or else places for its trained children."""
+        model = _unwrapped(root)
         if "LightningModule" in class_names(model) and (found := self._in_lightning(model)):
             yield found
         elif seen := [one for one in self._seen if one.module() is model]:
@@ -141,15 +167,17 @@ class SiteFinder:
             wrappers = (one for one in root.modules() if isinstance(one, DDP))
             call = next((self._ddp_calls.get(id(ddp)) for ddp in wrappers), None)
             yield self._target(first.site, (first.expression,), first.blocks, model, call)
-        else:  # It may be a holder that was made later, such as an EMA.
-            for child in filter(_trains, model.children()):
+        else:  # The module may be a container that was created later, such as an EMA.
+            for child in filter(_is_trainable, model.children()):
                 if any(map(self._recorder.models.is_optimized, child.parameters())):
                     yield from self._targets(child)
 
     def _store(self, number: int) -> None:
         roots = self._recorder.models.roots
         targets = dict.fromkeys(target for root in roots for target in self._targets(root))
-        names = {name for root in roots for one in root.modules() for name in class_names(one)}
+        names = {
+            name for root in roots for module in root.modules() for name in class_names(module)
+        }
         shards = bool(names & {"FSDPModule", "FullyShardedDataParallel"})
-        survey = CompileSites(tuple(targets), tuple(self._own_compiles), shards)
-        self._recorder.store.put("sites", own_rank(), number, survey)
+        compile_sites = CompileSites(tuple(targets), tuple(self._own_compiles), shards)
+        self._recorder.store.put("sites", own_rank(), number, compile_sites)

@@ -1,4 +1,4 @@
-"""An order as a change to the script's files, for its author to make."""
+"""This module turns a placement into a diff that the script's author can apply."""
 
 import ast
 import difflib
@@ -13,7 +13,7 @@ from .placements import backend_argument
 
 @dataclass(frozen=True)
 class _Edit:
-    start: int  # It replaces lines[start:stop].
+    start: int  # The edit replaces lines[start:stop] of the file.
     stop: int
     lines: list[str]
     place: str
@@ -31,7 +31,10 @@ class _Source:
         self.name, self.tree = _patch_name(file), ast.parse(Path(file).read_bytes())
 
     def _indent(self, node: ast.stmt) -> str | None:
-        """None if it shares its line, as in `if ddp: model = DDP(model)`."""
+        """Return the statement's indentation, or None if no line can be inserted before it.
+
+        That is the case for an `elif`, and for the assignment in `if ddp: model = DDP(model)`.
+        """
         before = self.lines[node.lineno - 1][: node.col_offset]
         is_elif = self.lines[node.lineno - 1][node.col_offset :].startswith("elif ")
         return None if before.strip() or (is_elif and isinstance(node, ast.If)) else before
@@ -43,6 +46,7 @@ class _Source:
         )
 
     def insert(self, insertion: Insertion) -> _Edit:
+        """Add the lines before the innermost statement at the site that starts its own line."""
         if insertion.site.in_class:
             return self._configure_model(insertion)
         line = insertion.site.span[0]
@@ -53,6 +57,7 @@ class _Source:
         return self._added(node.lineno - 1, self._indent(node) or "", [*insertion.lines], place)
 
     def _configure_model(self, insertion: Insertion) -> _Edit:
+        """Add the lines to the end of a LightningModule's hook, and define the hook if needed."""
         name, lines = insertion.site.in_class, [*insertion.lines]
         classes = (node for node in ast.walk(self.tree) if isinstance(node, ast.ClassDef))
         owner = next(node for node in classes if node.name == name)
@@ -70,34 +75,38 @@ class _Source:
         edit.lines[:] = [line if line.strip() else "\n" for line in edit.lines]
         return edit
 
-    def wrap(self, site: Site, order: Placement) -> _Edit:
+    def wrap(self, site: Site, placement: Placement) -> _Edit:
+        """Put `torch.compile(...)` around the DDP call at `site`, or around its model argument."""
+
         def span(node: ast.expr) -> tuple[int, int, int, int]:
             return node.lineno, node.col_offset, node.end_lineno or 0, node.end_col_offset or 0
 
         calls = (node for node in ast.walk(self.tree) if isinstance(node, ast.Call))
         call = next(node for node in calls if span(node)[2:] == site.span[2:])
         given = [*call.args, *(k.value for k in call.keywords if k.arg in ("module", None))]
-        first, column, last, end = span(given[0] if order.wrap == "inside" else call)
-        lines = [line.encode() for line in self.lines[first - 1 : last]]  # Columns count bytes.
-        rest = f", {argument}" if (argument := backend_argument(order.backend)) else ""
+        first, column, last, end = span(given[0] if placement.wrap == "inside" else call)
+        # The column offsets in an AST count bytes, not characters.
+        lines = [line.encode() for line in self.lines[first - 1 : last]]
+        rest = f", {argument}" if (argument := backend_argument(placement.backend)) else ""
         lines[-1] = lines[-1][:end] + f"{rest})".encode() + lines[-1][end:]
         lines[0] = lines[0][:column] + b"torch.compile(" + lines[0][column:]
         place = f"{self.name}, in line {first}"
         return _Edit(first - 1, last, [line.decode() for line in lines], place)
 
 
-def patch(order: Placement) -> tuple[str, list[str]]:
-    """A unified diff, and where each of its changes goes."""
+def patch(placement: Placement) -> tuple[str, list[str]]:
+    """Return a unified diff, and a description of where each of its changes goes."""
     changes: dict[str, list[Insertion | Site]] = defaultdict(list)
-    for insertion in order.insertions:
+    for insertion in placement.insertions:
         changes[insertion.site.file].append(insertion)
-    for call in order.ddp_calls:
+    for call in placement.ddp_calls:
         changes[call.file].append(call)
     diff, places = list[str](), list[str]()
     for file, wanted in changes.items():
         source = _Source(file)
         edits = [
-            source.insert(c) if isinstance(c, Insertion) else source.wrap(c, order) for c in wanted
+            source.insert(c) if isinstance(c, Insertion) else source.wrap(c, placement)
+            for c in wanted
         ]
         lines = source.lines.copy()
         for edit in sorted(edits, key=lambda edit: edit.start, reverse=True):

@@ -1,4 +1,4 @@
-"""`advise` from the request to the advice: which runs it needs."""
+"""This module makes the runs that `advise` needs, and builds the advice from their results."""
 
 import shutil
 import time
@@ -21,11 +21,13 @@ from .changes import CompileAt, FindCompileSites, OwnCache, TimeSteps
 from .patch import patch
 from .placements import candidates
 
-_TIMING_SECONDS, _ROUNDS = 10, (10, 100)  # For each order. Slow steps get the fewest rounds.
+# Each placement is timed for about this long, within these limits on the number of rounds.
+_TIMING_SECONDS = 10
+_MIN_ROUNDS, _MAX_ROUNDS = 10, 100
 
 
 def _with_times(row: Row, run: Recording) -> Row:
-    """A step lasts as long as it does on the slowest rank."""
+    """Add a timed run's measurements to `row`. Each step gets the time of its slowest rank."""
     ranks: list[Times] = run.times
     if run.failures or not all(times.first_step for times in ranks):
         why = run.failures[0].summary.partition("\n")[0] if run.failures else "it took no step"
@@ -48,11 +50,13 @@ def _with_times(row: Row, run: Recording) -> Row:
 
 
 def _rounds(eager: Recording) -> int:
+    """Return how many pairs of steps fit into the time that each placement is given."""
     step = max((min(times.warm_up) for times in eager.times if times.warm_up), default=1.0)
-    return max(_ROUNDS[0], min(_ROUNDS[1], int(_TIMING_SECONDS / 2 / step)))
+    return max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_TIMING_SECONDS / 2 / step)))
 
 
 def _timed(check: Check, spec: RunSpec, rounds: int) -> Recording:
+    """Run `spec` with timing turned on, and without the changes that only a check needs."""
     kept = (
         one for one in spec.changes if isinstance(one, CompileAt | OwnCache | OnlyProcessGroups)
     )
@@ -60,25 +64,29 @@ def _timed(check: Check, spec: RunSpec, rounds: int) -> Recording:
     return check.runs.get(bare.changed(*kept, TimeSteps(rounds)))
 
 
-def _try(
-    session: Session, check: Check, order: Placement | None, number: int, rounds: int
+def _try_placement(
+    session: Session, check: Check, placement: Placement | None, number: int, rounds: int
 ) -> tuple[Row, Result]:
-    """The timed run comes first, so that it meets the empty cache that the check then uses."""
-    name = order.name if order else "as written"
+    """Time and check one placement. None stands for the script as it is written.
+
+    The timed run comes first, so that it measures compilation with an empty cache. The check then
+    reuses that cache.
+    """
+    name = placement.name if placement else "as written"
     spec = replace(check.compiled, label=name).changed(OwnCache(number))
-    check = check.with_compiled(spec.changed(CompileAt(order)) if order else spec)
+    check = check.with_compiled(spec.changed(CompileAt(placement)) if placement else spec)
     timed = _timed(check, check.compiled, rounds) if rounds else None
     result = replace(session.judge(check), recipe="advise")
     row = Row(name, result.verdict, result.reason, [found.message for found in result.warnings])
     if result.verdict == "pass":
         row.prefixed_keys = any("OptimizedModule" in facts.nesting for facts in result.ranks)
         row = _with_times(row, timed) if timed else row
-    row.patch, row.places = patch(order) if order else ("", [])
+    row.patch, row.places = patch(placement) if placement else ("", [])
     return row, replace(result, name=f"{result.name}, {name}")
 
 
 def advise(request: ScriptRequest) -> Advice | Result:
-    """The result of its check instead, if the script does not train even without compile."""
+    """Return the advice, or the result of a check if the script fails even in eager mode."""
     found = _try_each_placement(request)
     if request.out and isinstance(found, Advice):
         found.save(request.out)
@@ -96,9 +104,11 @@ def _try_each_placement(request: ScriptRequest) -> Advice | Result:
         eager_run = check.runs.get(check.eager)
         if eager_run.failures or not eager_run.steps:
             return replace(session.judge(check), files=session.files(), network=session.network())
-        survey, stack = eager_run.compile_sites[0], eager_run.compilations[0].stack
-        orders: list[Placement | None] = [*candidates(stack, eager_run.compile_sites, backend)]
-        if not (orders := [None] * bool(survey.own_compiles) + orders):
+        compile_sites, stack = eager_run.compile_sites[0], eager_run.compilations[0].stack
+        placements: list[Placement | None] = [*candidates(stack, eager_run.compile_sites, backend)]
+        if compile_sites.own_compiles:
+            placements.insert(0, None)  # The script is also tried as it is written.
+        if not placements:
             raise UsageError(
                 "There is no place for compile: no variable of the script holds the model where "
                 "its optimizer or its DDP wrapper is made. Give the model a name before that line."
@@ -107,14 +117,17 @@ def _try_each_placement(request: ScriptRequest) -> Advice | Result:
         if not request.emulates_cuda:
             run = _timed(check, check.eager, 0)
             eager, rounds = _with_times(eager, run), _rounds(run)
-        tried = (_try(session, check, one, index, rounds) for index, one in enumerate(orders))
+        tried = (
+            _try_placement(session, check, one, index, rounds)
+            for index, one in enumerate(placements)
+        )
         rows, results = zip(*tried, strict=True)
         files, network = session.files(), session.network()
     first, best = results[0], choose([*rows])
     return Advice(
         name=request.name,
         stack=stack,
-        blocks=", ".join(filter(None, (target.block_names for target in survey.targets))),
+        blocks=", ".join(filter(None, (target.block_names for target in compile_sites.targets))),
         world_size=first.world_size,
         backend=backend,
         device=first.device,
@@ -124,7 +137,7 @@ def _try_each_placement(request: ScriptRequest) -> Advice | Result:
         eager=eager,
         orders=[*rows],
         advised=best.name if best else None,
-        own_compiles=[*survey.own_compiles],
+        own_compiles=[*compile_sites.own_compiles],
         files=files,
         network=network,
         seconds=round(time.monotonic() - started, 1),

@@ -1,4 +1,4 @@
-"""On a rank: the moments at which a script has its model in hand, and has not yet run it."""
+"""This module hooks the moments on a rank when a script has built its model but not yet run it."""
 
 import functools
 import inspect
@@ -22,13 +22,17 @@ from ..instrument.model.stack import class_names
 
 
 def users_frames() -> list[FrameType]:
-    """Innermost first. No line can be added to a lambda or a comprehension."""
+    """Return the stack frames of the user's code, innermost first.
+
+    Lambdas and comprehensions are left out, because no line can be added to them.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     own = (frame for frame in frames if not is_library(frame.f_code.co_filename))
     return [f for f in own if f.f_code.co_name == "<module>" or f.f_code.co_name.isidentifier()]
 
 
 def site_of(frame: FrameType) -> Site:
+    """Return the file and the position of the call that `frame` is executing."""
     at: Any = inspect.getframeinfo(frame, 0).positions
     span = at.lineno, at.col_offset or 0, at.end_lineno, at.end_col_offset or 0
     file = os.path.abspath(frame.f_globals.get("__file__") or frame.f_code.co_filename)
@@ -36,7 +40,7 @@ def site_of(frame: FrameType) -> Site:
 
 
 def lightning_modules() -> list[nn.Module]:
-    """Those that a Trainer is about to fit, once it is past their configure_model."""
+    """Return the LightningModules that a Trainer is fitting, except during `configure_model`."""
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
     if "_fit_impl" not in callers or "configure_model" in callers:
         return []
@@ -45,7 +49,10 @@ def lightning_modules() -> list[nn.Module]:
 
 
 def before_wrapper_or_optimizer(action: Callable[[DDP | None], None]) -> None:
-    """`action` gets the DDP wrapper that is about to be initialised, or None for an optimizer."""
+    """Call `action` just before each DDP wrapper or optimizer is initialised.
+
+    Its argument is the DDP wrapper, or None for an optimizer.
+    """
 
     def watch(kind: Any) -> None:
         @patches.around(kind, "__init__", patches.Layer.OBSERVER)
@@ -58,9 +65,11 @@ def before_wrapper_or_optimizer(action: Callable[[DDP | None], None]) -> None:
 
 
 def on_own_compile(action: Callable[[Any, str, Callable[[], Any]], Any]) -> None:
-    """For each compile of a module, or of a function by the user's code, return `action`'s value.
+    """Let `action` decide what the script's own calls to torch.compile return.
 
-    It gets what is to be compiled, the user's line, and a function that does compile it.
+    This covers every module that is compiled, and the functions that the user's code compiles.
+    `action` receives the object to compile, the user's file and line, and a function that really
+    compiles the object.
     """
 
     @patches.around(torch, "compile", patches.Layer.CHANGE)
@@ -69,7 +78,8 @@ def on_own_compile(action: Callable[[Any, str, Callable[[], Any]], Any]) -> None
             return functools.partial(torch.compile, **options)
         caller, frames = patches.caller().f_code.co_filename, users_frames()
         is_module = isinstance(getattr(model, "__self__", model), nn.Module)
-        if not frames or (is_library(caller) and not is_module):  # Such as flex_attention's.
+        # A library may compile a function for itself, as flex_attention does.
+        if not frames or (is_library(caller) and not is_module):
             return compile(model, **options)
         where = portable(f"{site_of(frames[0]).file}:{frames[0].f_lineno}")
         return action(model, where, lambda: compile(model, **options))

@@ -1,4 +1,4 @@
-"""Loading a run's checkpoint into the plain model."""
+"""This module loads a run's checkpoint into the plain model, which has no wrappers."""
 
 from collections.abc import Mapping
 
@@ -10,9 +10,10 @@ from ..core.formats.results import CheckpointFault, Remark
 
 
 def try_loading(plain: nn.Module, state: Mapping[str, Tensor]) -> Remark | None:
-    """Returns why `state` does not load, or None once it is loaded.
+    """Load `state` into `plain` and return None, or return the reason why it does not load.
 
-    A DTensor is not gathered, which gloo cannot do on a GPU. The judge joins its shards.
+    DTensors are not gathered or loaded, because gloo cannot gather them on a GPU. Their shards are
+    recorded instead, and the judge package joins them.
     """
     expected = plain.state_dict()
     missing, extra = expected.keys() - state.keys(), [key for key in state if key not in expected]

@@ -1,4 +1,4 @@
-"""Following how a job's compilation goes from step to step: whether it lasts, and settles."""
+"""This module tracks whether a job keeps running compiled code, and when recompiles stop."""
 
 import itertools
 import math
@@ -21,17 +21,23 @@ from .compiler.graphs import Activity
 from .model import stack, structure
 from .recorder import OpenStep, Recorder
 
-QUIET_STEPS = 10  # With no recompile, or three times the longest gap between two if that is more.
+# Compilation has settled after this many steps without a recompile, or after three times the
+# longest gap between two recompiles if that is more.
+QUIET_STEPS = 10
 
 
 class CompilationWatcher:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._graphs = recorder, recorder.graphs
-        self._sizes: dict[str, int] = {}  # Of the parameters that take part in training.
-        self._since_update: set[str] = set()  # A graph has trained since their last update.
-        self._lapsed: set[str] = set()  # Compiled once, and not for their latest update.
-        self._lapse: GaveUp | None = None
-        self._first_handle: int | None = None  # Of the hooks that came after the first graph.
+        # These are the sizes of the parameters that take part in training.
+        self._sizes: dict[str, int] = {}
+        # For these parameters, a compiled graph has trained since their last update.
+        self._compiled_since_update: set[str] = set()
+        # These parameters went through a compiled graph earlier, but not for their latest update.
+        self._back_in_eager: set[str] = set()
+        self._eager_fallback: GaveUp | None = None
+        # Hooks with this id or a higher one were added after the first graph ran.
+        self._first_handle: int | None = None
         self._last_pass: tuple[int, int] | None = None
         self._cache_hits = 0
         self._late_hooks: dict[int, LateHook] = {}
@@ -55,6 +61,11 @@ class CompilationWatcher:
             self._recorder.store.note(Event.CACHE_HIT)
 
     def _find_late_hooks(self) -> None:
+        """Note the module hooks, other than torch's own, that were added after a graph first ran.
+
+        Dynamo does not guard on module hooks by default, so such a hook may never run:
+        https://github.com/pytorch/pytorch/issues/117758. This search can go once it does.
+        """
         first = self._first_handle
         for name, module in self._recorder.models.named_modules().items():
             for key, hook in torch_private.module_hooks(module).items():
@@ -72,11 +83,11 @@ class CompilationWatcher:
             self._sizes[name] = math.prod(step.parameters[name].layout.shape)
         # A parameter that this rank's graphs leave out may still get a gradient from its peers.
         if activity.used_a_module:
-            self._since_update = set(step.parameters)
-        self._lapsed |= trained & self._graphs.compiled_parameters
-        self._lapsed -= self._since_update
-        self._since_update -= step.updated.keys()
-        self._follow_lapse(number)
+            self._compiled_since_update = set(step.parameters)
+        self._back_in_eager |= trained & self._graphs.compiled_parameters
+        self._back_in_eager -= self._compiled_since_update
+        self._compiled_since_update -= step.updated.keys()
+        self._track_eager_fallback(number)
         if len(self._recorder.losses) == 1:
             self._describe_stack()
         self.state = replace(
@@ -98,18 +109,24 @@ class CompilationWatcher:
     def _size(self, names: Iterable[str]) -> int:
         return sum(self._sizes.get(name, 0) for name in names)
 
-    def _follow_lapse(self, number: int) -> None:
-        """One eager step may be meant, to log it. Two stand until compiled code is back."""
+    def _track_eager_fallback(self, number: int) -> None:
+        """Note whether more than half of the compiled weights now train in eager mode.
+
+        A single eager step may be intended, for example for logging. After two in a row, the run
+        counts as having given up on compilation until compiled code runs again.
+        """
         graphs = self._graphs
-        if 2 * self._size(self._lapsed) <= self._size(graphs.compiled_parameters):
-            graphs.gave_up = None if graphs.gave_up is self._lapse else graphs.gave_up
-            self._lapse = None
-        elif self._lapse is None:
-            self._lapse = GaveUp(number)
-        else:
-            graphs.gave_up = graphs.gave_up or [self._lapse, *graphs.limits][-1]
+        if 2 * self._size(self._back_in_eager) <= self._size(graphs.compiled_parameters):
+            if graphs.gave_up is self._eager_fallback:
+                graphs.gave_up = None
+            self._eager_fallback = None
+        elif self._eager_fallback is None:
+            self._eager_fallback = GaveUp(number)
+        elif not graphs.gave_up:
+            graphs.gave_up = graphs.limits[-1] if graphs.limits else self._eager_fallback
 
     def _vocabulary(self, step: OpenStep) -> frozenset[str]:
+        """Return the names of the embedding weights, and of the output layer that matches them."""
         modules = self._recorder.models.named_modules().items()
         tables = {n: m for n, m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
         rows = {table.num_embeddings for table in tables.values()}
@@ -118,11 +135,12 @@ class CompilationWatcher:
         return frozenset([*(f"{name}.weight" for name in tables), *heads[-1:]])
 
     def is_settled(self) -> bool:
+        """Return whether more steps are unlikely to change what is compiled."""
         graphs, steps = self._graphs, len(self._recorder.losses)
         if graphs.gave_up and graphs.gave_up.limit:
             return True
-        if self._lapse:
-            return steps - self._lapse.step >= QUIET_STEPS
+        if self._eager_fallback:
+            return steps - self._eager_fallback.step >= QUIET_STEPS
         recompiled = sorted({1, *(found.step for found in graphs.recompiles)})
         gaps = [later - earlier for earlier, later in itertools.pairwise(recompiled)]
         return not gaps or steps - recompiled[-1] >= max(QUIET_STEPS, 3 * max(gaps))

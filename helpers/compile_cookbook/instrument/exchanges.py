@@ -1,4 +1,7 @@
-"""Noticing ranks that exchange activations, as hand-written tensor or pipeline parallelism does."""
+"""This module detects ranks that exchange activations.
+
+Hand-written tensor parallelism and pipeline parallelism both do that.
+"""
 
 import re
 import sys
@@ -9,13 +12,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core import torch_private
 
-# What these communicate says nothing new: the adapters know them, or they are SyncBatchNorm.
+# Communication from these files is ignored. model/adapters.py already understands DTensor, FSDP and
+# pipelining, and the last pattern matches SyncBatchNorm.
 _KNOWN = re.compile(r"torch/distributed/(tensor|fsdp|pipelining)/|torch/nn/modules/_functions")
 _FORWARD = re.compile(r"torch/(nn/modules/module|autograd/function)\.py")
 
 
 class ExchangeWatcher(TorchDispatchMode):
-    """Gradients are reduced once the backward pass has begun, and logged metrics have no batch."""
+    """This mode looks for communication that carries activations, before the backward pass.
+
+    Communication after the backward pass has begun is ignored, because it reduces gradients. A
+    collective on a logged metric is ignored, because a metric has no batch dimension.
+    """
 
     supports_higher_order_operators = True
     exchanged = sent = routed = False
@@ -33,9 +41,12 @@ class ExchangeWatcher(TorchDispatchMode):
 
 
 def _carries_activations(operation: str, tensors: list[Any]) -> bool:
+    """Return whether this is a send or receive, or a collective on a batch in a forward pass."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(2))]
-    if _KNOWN.search(next((f for f in files if "/torch/" not in f or _KNOWN.search(f)), "")):
+    origin = next((file for file in files if "/torch/" not in file or _KNOWN.search(file)), "")
+    if _KNOWN.search(origin):
         return False
     in_forward = any(map(_FORWARD.search, files)) or any(t.grad_fn for t in tensors)
     batched = in_forward and any(tensor.dim() > 1 for tensor in tensors)
-    return bool(re.search("send|recv" + "|reduce|gather|scatter|to_?all" * batched, operation))
+    pattern = "send|recv|reduce|gather|scatter|to_?all" if batched else "send|recv"
+    return bool(re.search(pattern, operation))

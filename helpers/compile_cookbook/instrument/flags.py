@@ -1,4 +1,4 @@
-"""The switches that let float32 operations round to TF32 or bf16."""
+"""This module reads and sets the flags that let float32 operations round to TF32 or bf16."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ def _switches() -> dict[str, Any]:
 
 
 def read_flags(device: str) -> dict[str, str]:
-    """`ieee`, `tf32` or `bf16` for each kind of operation on `device`."""
+    """Return `ieee`, `tf32` or `bf16` for each kind of operation on `device`."""
     return {
         name: "ieee" if switch.fp32_precision == "none" else switch.fp32_precision
         for name, switch in _switches().items()
@@ -28,11 +28,13 @@ def read_flags(device: str) -> dict[str, str]:
 
 
 def reduce_precision(flags: Mapping[str, str], modules: Iterable[nn.Module]) -> bool:
-    """Whether a switch is on for a kind of layer that is among `modules`."""
+    """Return whether `flags` lower the precision of a kind of layer that is in `modules`."""
     kinds = {"matmul"}
     for module in modules:
-        kinds |= {"conv"} if "Conv" in type(module).__name__ else set()
-        kinds |= {"rnn"} if isinstance(module, nn.RNNBase) else set()
+        if "Conv" in type(module).__name__:
+            kinds.add("conv")
+        if isinstance(module, nn.RNNBase):
+            kinds.add("rnn")
     return any(v != "ieee" and name.partition(".")[2] in kinds for name, v in flags.items())
 
 

@@ -1,4 +1,4 @@
-"""Giving a run the gradients and the weights of the run that it follows."""
+"""This module overwrites a run's gradients and weights with those that another run recorded."""
 
 import math
 import zlib
@@ -12,7 +12,10 @@ from .model.adapters import LocalParameter
 
 
 def _if_different(own: TensorRecord, theirs: TensorRecord | None) -> Tensor | None:
-    """The other run's values, if they were kept whole, fit, and are not already this run's."""
+    """Return the other run's values if they need to be copied, and otherwise None.
+
+    They are copied if they were recorded in full, have the right shape and differ from this run's.
+    """
     if theirs and theirs.values and theirs.values != own.values:
         fits = theirs.layout.local_shape == own.layout.local_shape
         return theirs.values.load() if fits and not isinstance(theirs.values, Projected) else None
@@ -22,24 +25,29 @@ def _if_different(own: TensorRecord, theirs: TensorRecord | None) -> Tensor | No
 def take_gradients(
     parameters: Mapping[str, LocalParameter], own: Table, theirs: Table, step: int
 ) -> None:
-    """For a sketch there is a stand-in: random signs, at the size of the gradient that it had."""
-    for name, one in parameters.items():
-        if (gradient := one.gradient()) is None or (record := theirs.get(name)) is None:
+    """Replace this run's gradients with those in `theirs`.
+
+    A gradient that was recorded as a random projection cannot be restored. It is replaced by a
+    substitute gradient, which has random signs and the same root mean square.
+    """
+    for name, local in parameters.items():
+        if (gradient := local.gradient()) is None or (record := theirs.get(name)) is None:
             continue
         if isinstance(record.values, Projected):
             if gradient.is_sparse:
-                one.parameter.grad = gradient = gradient.coalesce()
+                local.parameter.grad = gradient = gradient.coalesce()
                 gradient = gradient.values()
             if math.isfinite(record.values.rms):
                 fill_with_signs(gradient, record.values.rms, zlib.crc32(f"{name} {step}".encode()))
         elif (values := _if_different(own[name], record)) is not None and gradient.is_sparse:
-            one.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
+            local.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
         elif values is not None:
             gradient.copy_(values.view(gradient.shape))
 
 
 def take_weights(parameters: Mapping[str, LocalParameter], own: Table, theirs: Table) -> None:
-    for name, one in parameters.items():
+    """Replace this run's weights with those in `theirs`, where those were recorded in full."""
+    for name, local in parameters.items():
         if (values := _if_different(own[name], theirs.get(name))) is not None:
-            one.weight.copy_(values.view(one.weight.shape))
-            one.after_write()
+            local.weight.copy_(values.view(local.weight.shape))
+            local.after_write()

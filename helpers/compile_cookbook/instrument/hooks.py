@@ -1,4 +1,4 @@
-"""Driving the recorder through torch's global hooks, for a script that knows nothing of it."""
+"""This module calls the recorder from torch's global hooks, so that a script needs no changes."""
 
 import errno
 import gc
@@ -24,12 +24,14 @@ from .model.adapters import local
 from .model.models import live
 from .recorder import Recorder
 
-# One optimizer may run this many times as often as was asked, while a rarer one is waited for.
+# While the check waits for an optimizer that rarely steps, another optimizer may take this many
+# times the requested number of steps.
 PATIENCE = 5
 
 
 @contextmanager
 def _observing() -> Iterator[None]:
+    """Mark an exception as coming from the recorder, so that the script is not blamed for it."""
     try:
         yield
     except OSError as error:
@@ -45,13 +47,16 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _is_not_finite(loss: Tensor) -> bool:
-    """Reading a value would end a CUDA graph's capture, and cut an XLA graph in two."""
+    """Return whether the loss is NaN or infinite, or False if it cannot safely be read.
+
+    Reading a value would break the capture of a CUDA graph, and would split an XLA graph in two.
+    """
     capturing = loss.is_cuda and torch.cuda.is_current_stream_capturing()
     return (loss.is_cpu or (loss.is_cuda and not capturing)) and not loss.isfinite()
 
 
 def _steps_in_progress() -> int:
-    """How many calls of an optimizer's `step` this thread is inside.
+    """Return how many calls of an optimizer's `step` are on this thread's stack.
 
     torch calls no hook when `step` raises, so only the stack can tell that such a call is over.
     """
@@ -64,10 +69,12 @@ def _steps_in_progress() -> int:
 
 
 class OptimizerHooks:
-    """A step's loss is the sum of the scalars that `backward` was called on.
+    """These hooks tell the recorder when an optimizer step begins and ends.
 
-    Optimizers that step from hooks inside one backward pass make up a single step together. There
-    may be one for each parameter, and compile may change their order.
+    A step's loss is the sum of the scalars that `backward` was called on.
+
+    Optimizers that step from hooks inside one backward pass count as a single step together,
+    because there may be one for each parameter and torch.compile may change their order.
     """
 
     def __init__(
@@ -80,13 +87,14 @@ class OptimizerHooks:
     ) -> None:
         self._recorder = recorder
         self._on_backward, self._on_step = before_backward, after_step
-        self._is_watched = is_watched  # Asked as a step begins.
+        self._is_watched = is_watched  # This is called at the start of each step.
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
         self._backward_passes, self._in_backward_call = 0, False
         self._ends_with_backward = False  # The open step began inside the current backward pass.
         self._losses: list[Tensor] = []
         self._engines: set[int] = set()
-        self._partitions: set[int] = set()  # The optimizers inside ZeRO, by id.
+        # These are the ids of the optimizers inside DeepSpeed's ZeRO.
+        self._partitions: set[int] = set()
 
     def install(self) -> None:
         patches.wrap(torch.autograd, "backward", self._watched_backward, patches.Layer.OBSERVER)
@@ -116,7 +124,8 @@ class OptimizerHooks:
         self._depth, recorder = in_progress, self._recorder
         if in_progress or recorder.open is None:
             return
-        recorder.graphs.activity.in_optimizer.clear()  # A later forward pass was counted there.
+        # A forward pass after the exception was wrongly counted as part of the optimizer step.
+        recorder.graphs.activity.in_optimizer.clear()
         if recorder.open.gradients:
             self._end_step()
         else:
@@ -131,14 +140,18 @@ class OptimizerHooks:
             self._recorder.graphs.activity.backward_calls += 1
             self._backward_passes += 1
             scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
-            self._losses += (new := [local(scalar.detach()).clone() for scalar in scalars])
-            if any(_is_not_finite(loss) for loss in new):  # A scaler may skip every such step.
+            new_losses = [local(scalar.detach()).clone() for scalar in scalars]
+            self._losses += new_losses
+            # This is noted now, because a gradient scaler may skip every step that has such a loss.
+            if any(_is_not_finite(loss) for loss in new_losses):
                 self._recorder.store.note(Event.LOSS_NOT_FINITE)
 
     def _watch_deepspeed(self) -> None:
-        """ZeRO gives its optimizer flat partitions, so the step is recorded around all of that."""
+        """Record the step around ZeRO's own `step`, whose inner optimizer sees only flat shards."""
         module = sys.modules.get("deepspeed.runtime.engine")
-        for engine in live(module.DeepSpeedEngine) if module and not self._recorder.losses else []:
+        if not module or self._recorder.losses:
+            return
+        for engine in live(module.DeepSpeedEngine):
             if id(engine) not in self._engines and engine.optimizer and engine.zero_optimization():
                 self._engines.add(id(engine))
                 self._wrap_step(engine)
@@ -154,11 +167,11 @@ class OptimizerHooks:
             with _observing():
                 self._recorder.begin_step([p for p in engine.parameters() if p.requires_grad])
             self._take_gradients(None)
-            found = step(*args, **kwargs)
+            result = step(*args, **kwargs)
             if getattr(zero, "overflow", False):  # fp16 overflowed, so ZeRO skipped this step.
                 self._recorder.open, self._recorder.graphs.updating = None, False
             self._after_step(zero, args, kwargs)
-            return found
+            return result
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -189,6 +202,8 @@ class OptimizerHooks:
         return None
 
     def _watched(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Wrap an optimizer's closure, so that the gradients are recorded after each call of it."""
+
         def watched() -> Any:
             self._recorder.graphs.updating = False
             return self._take_gradients(closure())
@@ -197,7 +212,10 @@ class OptimizerHooks:
 
     @torch.compiler.disable
     def _take_gradients(self, loss: Any) -> Any:
-        """Returns the loss that the optimizer is to see: the followed run's, like the gradients."""
+        """Record the gradients, and return the loss that the optimizer should see.
+
+        If this run follows another, the optimizer gets that run's loss along with its gradients.
+        """
         step = self._recorder.open
         assert step is not None
         own = float(loss.detach()) if type(loss) is Tensor and loss.numel() == 1 else None
@@ -214,7 +232,7 @@ class OptimizerHooks:
         self._depth -= 1
         if self._depth or (step := self._recorder.open) is None:
             return
-        if not step.gradients:  # It never called its closure.
+        if not step.gradients:  # The optimizer never called its closure.
             self._take_gradients(None)
         self._recorder.graphs.updating = False
         if not self._ends_with_backward:
@@ -230,7 +248,7 @@ class OptimizerHooks:
         self._on_step(self)
 
     def has_seen(self, steps: int) -> bool:
-        """Whether every live optimizer has taken `steps` steps, or the wait for one is over."""
+        """Return whether all live optimizers have taken `steps` steps, or `PATIENCE` ran out."""
         updates = self._recorder.updates
         if (most := max(updates.values(), default=0)) < steps:
             return False

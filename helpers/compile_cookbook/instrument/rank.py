@@ -1,4 +1,4 @@
-"""What a change to a run can reach, on one rank."""
+"""`Rank` holds the state of one rank that a `RankChange` can read and modify."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,12 +14,13 @@ from .recorder import Recorder
 class Rank:
     spec: RunSpec
     store: Store
-    followed: Store | None  # The files of the run that `spec` follows.
+    followed: Store | None  # This holds the recordings of the run that `spec` follows.
     recorder_options: dict[str, Any] = field(default_factory=dict)
-    # A process of a user's command may turn out not to be a rank. Ask as its first step begins.
+    # A process that the user's command starts may turn out not to be a rank. Call this when the
+    # process begins its first step.
     is_rank: Callable[[], bool] = lambda: True
 
-    # The changes set these.
+    # The changes in `spec` set the fields below.
     is_recorded: bool = True
     needs_process_group: bool = False
     runs_until_settled: bool = False
@@ -27,7 +28,7 @@ class Rank:
 
     @cached_property
     def recorder(self) -> Recorder:
-        """It is made on first use, because a run that is timed must not have its hooks."""
+        """The recorder is created on first use, because its hooks would slow a timed run."""
         options = self.recorder_options
         return Recorder(self.store, self.followed, compiled=self.spec.compiled, **options)
 

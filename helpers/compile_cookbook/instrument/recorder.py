@@ -1,4 +1,4 @@
-"""Writing one rank's optimizer steps to disk."""
+"""The recorder writes the optimizer steps of one rank to disk."""
 
 import math
 from collections import Counter
@@ -33,31 +33,37 @@ from .model.models import Models
 
 @dataclass
 class OpenStep:
-    parameters: dict[str, LocalParameter]  # All of this rank's.
+    """This is an optimizer step that has begun and has not yet ended."""
+
+    parameters: dict[str, LocalParameter]  # These are all of this rank's parameters.
     updated: dict[str, LocalParameter]
-    leader: Step | None  # The same step in the run that is followed.
+    leader: Step | None  # This is the same step in the run that this run follows.
     before: dict[str, TensorRecord]
     # There is one table for each evaluation of a closure.
     gradients: list[dict[str, TensorRecord]] = field(default_factory=list)
     closure_losses: list[float | None] = field(default_factory=list)
-    with_gradient: set[str] = field(default_factory=set)  # Of `updated`.
+    # These are the names in `updated` that had a gradient.
+    with_gradient: set[str] = field(default_factory=set)
 
     @cached_property
     def names(self) -> dict[int, str]:
-        """The name of each parameter, by its id."""
-        return {id(one.parameter): name for name, one in self.parameters.items()}
+        """Map the id of each parameter to its name."""
+        return {id(local.parameter): name for name, local in self.parameters.items()}
 
 
 class Recorder:
     """Call `begin_step`, `record_gradients` and `end_step` for each optimizer step.
 
-    It only reads, unless the run follows another, whose files are in `followed`. Both runs then
-    compute each step from equal weights, so rounding errors cannot grow. `model_size` is the plain
-    model's number of parameters, if the run will be compared with one process. In that case frozen
-    parameters and all buffers are recorded too.
+    A run can follow another run, whose recordings are in `followed`. It then takes that run's
+    weights after each step. Both runs compute each step from equal weights, so rounding errors
+    cannot grow.
 
-    With `script_steps`, a model that is too large to record for so many steps is recorded as random
-    projections. A run cannot follow those, so every run's optimizer gets substitute gradients.
+    `model_size` is the number of parameters in the plain model. It is given if the run will be
+    compared with a single process, and frozen parameters and all buffers are then recorded too.
+
+    If the model is too large to record for `script_steps` steps, its tensors are recorded as random
+    projections. Weights cannot be restored from those, so the optimizer of every run gets the same
+    substitute gradients. Apart from these cases, the recorder changes nothing in the run.
     """
 
     def __init__(
@@ -77,10 +83,12 @@ class Recorder:
         self.on_end: list[Callable[[int, OpenStep, Activity], None]] = []
         self.graphs = watcher(self._note_compile)
         self.losses: list[float | None] = []
-        self.updates = Counter[str]()  # How often each parameter was updated.
+        self.updates = Counter[str]()  # This counts the updates of each parameter.
         self.open: OpenStep | None = None
-        self.keeps_tensors = True  # Off in the steps that are watched only for what compiles.
-        self.keeps_samples = False  # Whether a projection comes with some of the real elements.
+        # This is False in later steps, which are watched only to see what is compiled.
+        self.keeps_tensors = True
+        # If this is True, each random projection is stored with a sample of the real elements.
+        self.keeps_samples = False
         self.follows_gradients = False
         self.exchanges: ExchangeWatcher | None = None
         self._followed, self._steps, self._model_size = followed, steps, model_size
@@ -95,7 +103,7 @@ class Recorder:
 
     @property
     def number(self) -> int:
-        """Of the step that is recorded next."""
+        """Return the number of the step that will be recorded next."""
         return (self._steps.start if self._steps else 1) + len(self.losses)
 
     def _record(self, tensor: Tensor | None, layout: Layout | None = None) -> TensorRecord:
@@ -109,6 +117,7 @@ class Recorder:
         return TensorRecord(self.store.put_tensor(tensor), layout)
 
     def _choose_form(self, parameters: list[LocalParameter]) -> None:
+        """Switch to random projections if the model is too large, and check the disk space."""
         steps = self._script_steps
         if steps and not self._projected and room.needs_projections(parameters, steps):
             self._projected = True
@@ -118,11 +127,13 @@ class Recorder:
             room.require_room(scratch, parameters, steps, ranks, projected=self._projected)
 
     def _weights(self, parameters: Mapping[str, LocalParameter]) -> dict[str, TensorRecord]:
-        return {name: self._record(one.weight, one.layout) for name, one in parameters.items()}
+        return {
+            name: self._record(local.weight, local.layout) for name, local in parameters.items()
+        }
 
     @torch.no_grad()
     def begin_step(self, updating: list[Tensor] | None = None) -> None:
-        """`updating` are the parameters of the optimizer that is about to step, if it is known."""
+        """Open a step. `updating` has the parameters of the optimizer that will step, if known."""
         if self._steps and self.number not in self._steps:
             raise RuntimeError(
                 f"job.record was called more than {len(self._steps)} times. Call it once for "
@@ -136,13 +147,17 @@ class Recorder:
             self.open = OpenStep(parameters, parameters, leader, {})
         else:
             ids = set(map(id, updating or []))
-            updated = {name: one for name, one in parameters.items() if id(one.parameter) in ids}
-            trainable = {n: one for n, one in parameters.items() if one.parameter.requires_grad}
+            updated = {
+                name: local for name, local in parameters.items() if id(local.parameter) in ids
+            }
+            trainable = {
+                n: local for n, local in parameters.items() if local.parameter.requires_grad
+            }
             self._choose_form(list((trainable | updated).values()))
-            # The rest are recorded too, since another rank may be the one that updates them. In a
-            # backward pass the rest are not ready yet, and `extend_step` adds them one by one.
+            # The other trainable parameters are recorded too, since another rank may update them.
+            # During a backward pass they are not ready yet, so `extend_step` adds them later.
             ready = {} if torch_private.in_backward() else trainable
-            others = {name: one for name, one in ready.items() if has_values(one.weight)}
+            others = {name: local for name, local in ready.items() if has_values(local.weight)}
             self.open = OpenStep(parameters, updated, leader, self._weights(others | updated))
         for listener in self.on_begin:
             listener(self.open)
@@ -179,9 +194,9 @@ class Recorder:
         """Record these parameters' gradients, and then replace them if the run is to follow."""
         table = {}
         for name in names:
-            one = step.parameters[name]
-            if (gradient := one.gradient()) is not None or name in step.updated:
-                table[name] = self._record(gradient, one.gradient_layout or one.layout)
+            local = step.parameters[name]
+            if (gradient := local.gradient()) is not None or name in step.updated:
+                table[name] = self._record(gradient, local.gradient_layout or local.layout)
             if gradient is not None and name in step.updated:
                 step.with_gradient.add(name)
         updated = {name: step.updated[name] for name in names if name in step.updated}
@@ -195,6 +210,7 @@ class Recorder:
 
     @torch.no_grad()
     def end_step(self, loss: float | None, backward_passes: int = 0) -> None:
+        """Write the open step to disk, and then take the weights of the followed run, if any."""
         step = self.open
         assert step is not None
         number, self.open = self.number, None
@@ -202,7 +218,7 @@ class Recorder:
         activity = self.graphs.end_step(number, self.models, names, warm_up=not self.losses)
         self.losses.append(loss)
         self.updates.update(step.updated.keys())
-        # A buffer that no checkpoint holds is a cache, which compiled code may rightly skip.
+        # A buffer that is not in the state dict is a cache, which compiled code may rightly skip.
         buffers = self.models.buffers(saved_only=not self._model_size)
         record = Step(
             loss=loss,
@@ -226,9 +242,12 @@ class Recorder:
             self.exchanges.before_backward = True
         if step.leader:
             following.take_weights(step.updated, record.weights, step.leader.weights)
-            set_torch_random_state(step.leader.random_state)  # A graph may skip an unused draw.
+            # The generators could drift apart, because a compiled graph may skip drawing random
+            # numbers that it does not use.
+            set_torch_random_state(step.leader.random_state)
 
     def record_checkpoint(self, plain: nn.Module, state: Mapping[str, Tensor]) -> None:
+        """Load `state` into the plain model, and record its weights or why it did not load."""
         if not self.losses:
             raise RuntimeError("job.record_checkpoint needs a recorded step before it.")
         problem, number = checkpoint.try_loading(plain, state), self.number - 1
@@ -240,8 +259,9 @@ class Recorder:
         self.store.put("checkpoint", own_rank(), number, Checkpoint(number, weights, problem))
 
     def _conditions(self, step: OpenStep, activity: Activity) -> Conditions:
+        """Describe the settings and events of this step that the comparison must allow for."""
         models, seen = self.models, self.graphs.seen
-        devices = (one.weight.device for one in step.updated.values())
+        devices = (local.weight.device for local in step.updated.values())
         device = next(devices, torch.device("cpu"))
         switches = flags.read_flags(device.type)
         return Conditions(
@@ -267,16 +287,20 @@ class Recorder:
         )
 
     def _facts(self, parameters: dict[str, LocalParameter], names: dict[int, str]) -> RankFacts:
+        """Summarise how this rank's model is wrapped, sharded and compiled so far."""
         graphs, roots = self.graphs, self.models.roots
-        sizes = {name: math.prod(one.layout.shape) for name, one in parameters.items()}
-        widest = max((one.mesh for one in parameters.values()), key=len, default=())
-        held = sum(one.weight.numel() for one in parameters.values())
-        # Of the parameters that take part in training, which an averaged copy's do not.
+        sizes = {name: math.prod(local.layout.shape) for name, local in parameters.items()}
+        widest = max((local.mesh for local in parameters.values()), key=len, default=())
+        held = sum(local.weight.numel() for local in parameters.values())
+        # The compiled share counts only parameters that are trained, which leaves out an averaged
+        # copy of the model.
         compiled = sum(sizes.get(name, 0) for name in graphs.compiled_parameters)
         trained = sum(sizes.get(name, 0) for name in {*graphs.compiled_parameters, *self.updates})
-        # DDP rebuilds its buckets in the second step, and listing them allocates their memory.
-        last = self._steps is not None and self.number not in self._steps
-        reduced = [b for ddp in self.models.modules(DDP) if last for b in reducer_buckets(ddp)]
+        # The buckets are listed only after the last step, because DDP rebuilds them in the second
+        # step and listing them allocates their memory.
+        is_last_step = self._steps is not None and self.number not in self._steps
+        wrappers = self.models.modules(DDP) if is_last_step else []
+        reduced = [bucket for ddp in wrappers for bucket in reducer_buckets(ddp)]
         return RankFacts(
             nesting="; ".join(map(structure.nesting, roots)) or "no module",
             group_size=dist.get_world_size() if dist.is_initialized() else None,

@@ -1,8 +1,9 @@
-"""Deciding when a script has been watched for long enough.
+"""This module decides when a script has been watched for long enough.
 
-The ranks must decide this together. One may need more steps than the others, because it has an
-optimizer that they lack or is still recompiling, and it would then wait for them in a collective.
-They tell each other through files, since a collective of ours could meet one of the script's.
+The ranks must decide this together. One rank may need more steps than the others, because it has an
+extra optimizer or is still recompiling. If the others stopped, it would hang in a collective. The
+ranks communicate through files, because a collective that we added could be paired with one of the
+script's.
 """
 
 import time
@@ -24,8 +25,8 @@ _LEAST_SECONDS_FOR_A_FIRST_STEP = 10.0
 
 @dataclass(frozen=True)
 class _Progress:
-    iterations: int = 0  # How often the rank's busiest optimizer has stepped.
-    steps: int = 0  # The steps of all of its optimizers.
+    iterations: int = 0  # This counts the steps of the rank's busiest optimizer.
+    steps: int = 0  # This counts the steps of all of the rank's optimizers.
     wants_to_record: bool = False
     wants_to_go_on: bool = False
     has_ended: bool = False
@@ -47,6 +48,7 @@ class Stopper:
         patches.around(Join, "__exit__", patches.Layer.OBSERVER)(self._leave_join)
 
     def after_step(self, hooks: OptimizerHooks) -> None:
+        """Publish this rank's progress, and end the process if no rank needs another step."""
         recorder, now = self._recorder, time.monotonic()
         steps = len(recorder.losses)
         if steps > 1:
@@ -80,9 +82,9 @@ class Stopper:
         self._recorder.store.put("progress", own_rank(), 0, progress)
 
     def _peers(self, own: _Progress) -> dict[int, _Progress]:
-        """Wait until every other rank has got as far as this one, and return what each has said.
+        """Wait until every other rank has got as far as this one, and return the progress of each.
 
-        A rank that has no optimizer never says anything, so the wait for a first word is limited.
+        A rank without an optimizer never reports, so the wait for a first report has a time limit.
         """
         if not self._recorder.keeps_tensors and own.wants_to_go_on:
             return {}
@@ -91,13 +93,14 @@ class Stopper:
         numbers = [number for number in range(own_world_size()) if number != own_rank()]
         while True:
             peers = {number: store.get("progress", number, [0]) for number in numbers}
-            said = [peer for peer in peers.values() if peer]
-            all_have_spoken = len(said) == len(peers) or time.monotonic() > give_up_at
-            if all_have_spoken and all(peer.has_caught_up_with(own) for peer in said):
+            reports = [peer for peer in peers.values() if peer]
+            all_have_reported = len(reports) == len(peers) or time.monotonic() > give_up_at
+            if all_have_reported and all(peer.has_caught_up_with(own) for peer in reports):
                 return {number: peer or _Progress() for number, peer in peers.items()}
             time.sleep(0.005)
 
     def _awaits_recompiles(self) -> bool:
+        """Return whether to keep training because compilation has not settled and time remains."""
         if not self._rank.runs_until_settled or self._compilation.is_settled():
             return False
         if time.time() + 2 * self._longest_step < self._watch_until:
@@ -106,11 +109,13 @@ class Stopper:
         recorder.store.put("compilation", own_rank(), len(recorder.losses), state)
         return False
 
-    def _leave_join(self, leave: Callable[..., None], join: Join, kind: Any, *rest: Any) -> None:
-        """A rank that runs out of batches under `Join` is done, but it still serves its peers."""
-        if kind or not self._recorder.losses or not vars(join).get("_enable"):
-            return leave(join, kind, *rest)
+    def _leave_join(
+        self, leave: Callable[..., None], join: Join, exception_type: Any, *rest: Any
+    ) -> None:
+        """Finish a rank that runs out of batches under `Join`, once its peers no longer need it."""
+        if exception_type or not self._recorder.losses or not vars(join).get("_enable"):
+            return leave(join, exception_type, *rest)
         self.script_ended()
         count_as_finished()
-        leave(join, kind, *rest)
+        leave(join, exception_type, *rest)
         finish()

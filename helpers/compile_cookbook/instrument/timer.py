@@ -1,4 +1,4 @@
-"""The one timer for training steps, which both a page's timing and `advise` use."""
+"""This timer measures training steps, both for a recipe's timings and for `advise`."""
 
 import time
 from contextlib import suppress
@@ -6,11 +6,13 @@ from pathlib import Path
 
 import torch
 
-WARM_UP_STEPS = 3  # They follow the first step. DDP rebuilds its buckets in the second one.
+# These steps come after the first step and are left out of the timings. DDP rebuilds its buckets in
+# the second step.
+WARM_UP_STEPS = 3
 
 
 class StepTimer:
-    """It waits for the GPU whenever the process uses one, even if the weights are on the CPU."""
+    """The timer synchronises CUDA if the process uses it, even if the weights are on the CPU."""
 
     def __init__(self) -> None:
         self._started = time.perf_counter()
@@ -19,18 +21,21 @@ class StepTimer:
         self._started = self._now()
 
     def seconds(self) -> float:
-        """The time since `start`."""
+        """Return the time since `start` was called."""
         return self._now() - self._started
 
     def peak_bytes(self) -> int:
-        """Since the last call: what torch allocated on a GPU, or else the resident size."""
+        """Return the peak memory use since the last call.
+
+        On a GPU this is the memory that torch allocated. Otherwise it is the resident set size.
+        """
         if torch.cuda.is_initialized():
             peak = torch.cuda.max_memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             return peak
         status = Path("/proc/self/status").read_text()
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_text("5")  # This resets the peak, VmHWM.
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
     def _now(self) -> float:

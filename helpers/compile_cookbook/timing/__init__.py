@@ -1,5 +1,5 @@
-"""How fast checked recipes run.
+"""This package measures how fast the recipes run once they have been checked.
 
-The `referee` starts a `group` of ranks for each variant, and gives the groups `turns` on a `link`
-that it may shape.
+referee.py starts a group of ranks for each variant (group.py), and lets one group train at a time
+(turns.py). The ranks communicate over a link whose bandwidth can be limited (link.py).
 """

@@ -1,4 +1,4 @@
-"""One variant's ranks. They are new interpreters, and they sleep between their turns."""
+"""A group is the ranks of one variant. Each is a new interpreter that sleeps between its turns."""
 
 import tempfile
 import time
@@ -11,12 +11,13 @@ from ..launch.client import Launcher
 from ..launch.task import Task
 from .turns import Instruction, open_pipes
 
-_POLL_SECONDS = 1.0  # Every variant's agent watches its ranks, and that would be timed too.
-_LIFETIME = 1e7  # The referee's own launch has the time limit.
+# Each variant's agent polls its ranks. Frequent polling would slow the steps that are being timed.
+_POLL_SECONDS = 1.0
+_LIFETIME = 1e7  # A group needs no real time limit, because the referee's process has one.
 
 
 class GroupFailed(Exception):
-    pass
+    """A rank of the group failed, or did not answer in time."""
 
 
 def _take_turns(task: Task, folder: Path) -> None:
@@ -52,13 +53,13 @@ class Group:
             if (answers := self._pipes[rank][1]).poll(_POLL_SECONDS):
                 return answers.recv()
             if outcome := self.running.poll():
-                found = outcome.failures[0]
-                raise GroupFailed(f"{self.name}, {found.who}: {found.summary}\n{found.story}")
+                failure = outcome.failures[0]
+                raise GroupFailed(f"{self.name}, {failure.who}: {failure.summary}\n{failure.story}")
         raise GroupFailed(f"{self.name}, rank {rank}: no answer within {self._timeout:g} s")
 
-    def ask(self, order: Instruction, steps: int = 0) -> list[Any]:
-        """Each rank's answer."""
-        for orders, _ in self._pipes:
-            orders.send((order, steps))
+    def ask(self, instruction: Instruction, steps: int = 0) -> list[Any]:
+        """Send the instruction to every rank, and return the answer of each."""
+        for instructions, _ in self._pipes:
+            instructions.send((instruction, steps))
         deadline = time.monotonic() + self._timeout
         return [self._answer(rank, deadline) for rank in range(len(self._pipes))]

@@ -1,4 +1,4 @@
-"""An emulated link: the loopback device of a private network namespace, behind a token bucket."""
+"""This module emulates a slow network by rate-limiting loopback in a private network namespace."""
 
 import os
 import shutil
@@ -9,11 +9,15 @@ from ..launch import network
 
 
 class Link:
-    """Making one moves this process, which must have a single thread, into a new namespace."""
+    """Creating a rate-limited link moves this process into a new network namespace.
+
+    The process must have only one thread at that time.
+    """
 
     def __init__(self, megabits: int) -> None:
         self.names = [UNSHAPED]
-        self.obstacle: str | None = None  # Why there is no shaped link, if one was asked for.
+        # This says why the bandwidth could not be limited, if a limit was requested.
+        self.obstacle: str | None = None
         self._megabits, self._shaped = megabits, False
         self._tc = shutil.which(
             "tc", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
@@ -34,6 +38,7 @@ class Link:
                 self.obstacle = f"tc failed: {error.stderr.strip().rstrip('.')}"
 
     def use(self, name: str) -> None:
+        """Turn the bandwidth limit on or off. `name` is one of `self.names`."""
         if (shaped := name != UNSHAPED) == self._shaped:
             return
         bucket = f"tbf rate {self._megabits}mbit burst 256kb latency 200ms"

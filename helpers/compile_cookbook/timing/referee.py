@@ -1,4 +1,7 @@
-"""The process that gives the variants their turns. Its agent removes whatever it leaves running."""
+"""The referee is the process that tells each variant when to train.
+
+The agent that started the referee stops any process that the referee leaves running.
+"""
 
 import math
 import random
@@ -14,7 +17,9 @@ from ..launch.task import Task
 from .group import Group
 from .link import Link
 
-_TURN = 0.3  # Seconds that the baseline's turn lasts at least.
+_MIN_TURN_SECONDS = (
+    0.3  # A turn has enough steps for the baseline to take at least this many seconds.
+)
 
 
 def _start(
@@ -25,7 +30,11 @@ def _start(
     threads: int,
     cache: Path | None,
 ) -> Group:
-    """With an empty `cache`, the ranks are started twice: the first time only to fill it."""
+    """Start a variant's ranks, time their first step, and warm them up.
+
+    If `cache` is given, the ranks are started twice. The first start fills the empty cache, and
+    measures how long the first step takes without cached code.
+    """
     directories = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache and cache / "triton"}
     environment = {name: str(path) for name, path in directories.items() if path}
     start = partial(
@@ -59,36 +68,37 @@ def referee(
     threads: int,
     cold: bool,
 ) -> TimingData:
-    """Fills in `timing`, whose variants `tasks` run."""
+    """Time each variant, and return `timing` filled in. `tasks` has one task for each variant."""
     link = Link(settings.link_mbit if settings.device == "cpu" else 0)
-    # Its agents are this process's children, and share its network namespace.
+    # The launcher's agents are children of this process, so they share its network namespace.
     launcher = Launcher(
         use_gpus=settings.device == "cuda", new_interpreters=True, within=scratch
     ).__enter__()
-    entrants = []
+    groups = []
     for number, (variant, task) in enumerate(zip(timing.variants, tasks, strict=True)):
         cache = scratch / f"cache-{number}" if cold and variant.graphs else None
         variant.links = [OnLink(name) for name in link.names]
-        entrants.append((variant, _start(variant, task, launcher, settings, threads, cache)))
-    baseline = entrants[0][1]
-    steps = math.ceil(_TURN / max(baseline.ask("time", 1)))
+        groups.append((variant, _start(variant, task, launcher, settings, threads, cache)))
+    baseline = groups[0][1]
+    steps = math.ceil(_MIN_TURN_SECONDS / max(baseline.ask("time", 1)))
 
     shuffler = random.Random(settings.seed)
     for number in range(1, settings.rounds + 1):
         report_status(f"round {number} of {settings.rounds}")
         for name in link.names:
             link.use(name)
-            for variant, group in shuffler.sample(entrants, len(entrants)):
+            for variant, group in shuffler.sample(groups, len(groups)):
                 variant.on(name).seconds.append(round(max(group.ask("time", steps)), 6))
-    for variant, group in entrants:
+    for variant, group in groups:
         variant.peak_bytes = max(group.ask("peak"))
 
-    report_status("tracing")  # Last, since a profiler that has run can slow later steps.
+    # Tracing comes last, because steps can stay slower after the profiler has run.
+    report_status("tracing")
     for name in link.names:
         link.use(name)
         alone = [round(max(baseline.ask("all_reduce")), 6) for _ in range(3)]
         timing.all_reduce.append(OnLink(name, alone))
-        for variant, group in entrants:
+        for variant, group in groups:
             variant.on(name).trace = group.ask("trace")[0]
     if link.obstacle:
         timing.notes.append(f"The link is not shaped, because {link.obstacle}.")

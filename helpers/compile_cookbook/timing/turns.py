@@ -1,4 +1,4 @@
-"""A timed rank, which trains when the referee says so."""
+"""This module runs on a timed rank, which trains only when the referee tells it to."""
 
 import itertools
 import json
@@ -21,7 +21,10 @@ Instruction = Literal["time", "trace", "all_reduce", "peak"]
 
 
 def open_pipes(folder: Path, rank: int) -> list[Connection]:
-    """The referee's orders to a rank, and the rank's answers. Neither side waits for the other."""
+    """Open the pipe for the referee's instructions to a rank, and the pipe for its answers.
+
+    Both are opened for reading and writing, so opening does not wait for the other side.
+    """
     paths = [folder / f"rank{rank}.{name}" for name in ("orders", "answers")]
     for path in paths:
         with suppress(FileExistsError):
@@ -30,13 +33,16 @@ def open_pipes(folder: Path, rank: int) -> list[Connection]:
 
 
 class Turns:
-    """Batches that never run out. A step is whatever the loop does until it asks for the next."""
+    """This class gives a training loop endless batches, and times the loop between them.
+
+    A step lasts from when the loop gets its first batch until it asks for that of the next step.
+    """
 
     def __init__(
         self, folder: Path, rank: int, device: torch.device, steps: list[list[Any]]
     ) -> None:
         self._folder, self.device, self._data = folder, device, itertools.cycle(steps)
-        self._orders, self._answers = open_pipes(folder, rank)
+        self._instructions, self._answers = open_pipes(folder, rank)
         self._timer, self.gradient_bytes = StepTimer(), 0
 
     def _start_together(self) -> None:
@@ -64,6 +70,7 @@ class Turns:
         return trace.spans([event for event in events if event.get("ts", 0) >= began])
 
     def _all_reduce(self) -> float:
+        """Time one all-reduce that is as large as the model's gradients."""
         gradients = torch.zeros(self.gradient_bytes // 4, device=self.device)
         self._start_together()
         if dist.is_initialized():
@@ -71,13 +78,16 @@ class Turns:
         return self._timer.seconds()
 
     def batches(self) -> Iterator[tuple[Any, Any]]:
+        """Follow the referee's instructions for ever, and yield batches for each step."""
         while True:
-            order, steps = self._orders.recv()
+            instruction, steps = self._instructions.recv()
             answer: object
-            if order == "time":
+            if instruction == "time":
                 answer = yield from self._time(steps)
-            elif order == "trace":
+            elif instruction == "trace":
                 answer = yield from self._trace()
             else:
-                answer = self._all_reduce() if order == "all_reduce" else self._timer.peak_bytes()
+                answer = (
+                    self._all_reduce() if instruction == "all_reduce" else self._timer.peak_bytes()
+                )
             self._answers.send(answer)

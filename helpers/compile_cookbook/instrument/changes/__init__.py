@@ -1,7 +1,7 @@
-"""The ways in which one run of a job can differ from another. docs/check.md says when each is used.
+"""These are the ways in which one run of a job can differ from another.
 
-Each `apply` imports what it needs itself. The process that plans the runs also imports this module,
-and should not have to wait for Dynamo.
+docs/check.md says when each is used. Each `apply` imports what it needs itself, because the process
+that plans the runs also imports this module and should not have to wait for Dynamo to load.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 class Inspect(RankChange):
     """Look for the mistakes that the warnings are about. Only an eager run can be inspected."""
 
-    plain_names: bool = False  # Hide every wrapper's prefix, such as `_orig_mod.`, from the job.
+    # If this is True, the job sees parameter names without a wrapper's prefix, such as
+    # `_orig_mod.`.
+    plain_names: bool = False
     only_in_main_run = True
 
     def apply(self, rank: Rank) -> None:
@@ -48,7 +50,7 @@ class RunUntilSettled(RankChange):
 
 @dataclass(frozen=True)
 class RunToStep(RankChange):
-    """After the steps that are compared, keep training until this one."""
+    """After the steps that are compared, keep training until step number `step`."""
 
     step: int
 
@@ -66,7 +68,10 @@ class OnlyProcessGroups(RankChange):
 
 @dataclass(frozen=True)
 class DrawLikeEager(RankChange):
-    """Have Inductor draw the random numbers that eager draws, from the first graph that draws."""
+    """Make Inductor generate the same random numbers as eager mode.
+
+    This starts at the first graph that uses random numbers, unless `from_the_start` is set.
+    """
 
     from_the_start: bool = False
 
@@ -80,6 +85,8 @@ class DrawLikeEager(RankChange):
 
 @dataclass(frozen=True)
 class NoDropout(RankChange):
+    """Make the dropout functions return their input unchanged."""
+
     def apply(self, rank: Rank) -> None:
         from . import noise
 
@@ -143,7 +150,7 @@ class NegateLoss(RankChange):
 
 @dataclass(frozen=True)
 class ProbeModules(RankChange):
-    """Record what enters and leaves each module in this step, and the gradients of both."""
+    """Record each module's inputs and outputs, and their gradients, up to step `step`."""
 
     step: int
 
@@ -155,7 +162,7 @@ class ProbeModules(RankChange):
 
 @dataclass(frozen=True)
 class Setting:
-    """An attribute of one of torch's config modules."""
+    """This is a value for an attribute of one of torch's config modules."""
 
     module: str
     name: str
@@ -171,7 +178,7 @@ class CompilerChange(RankChange):
 
     settings: tuple[Setting, ...] = ()
     backend: str | None = None
-    eager_module: str | None = None  # By its name in the plain model.
+    eager_module: str | None = None  # This is the module's name in the plain model.
 
     def apply(self, rank: Rank) -> None:
         from . import compiler_settings

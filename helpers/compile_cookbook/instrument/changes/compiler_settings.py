@@ -1,4 +1,4 @@
-"""On a rank: what is changed from outside in how a script is compiled."""
+"""This module runs on a rank, and changes how a script is compiled without editing the script."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from ..recorder import Recorder
 if TYPE_CHECKING:
     from . import CompilerChange
 
-_SAME_NUMBERS = ("eager", "aot_eager")  # These backends draw as eager does.
+# These backends already generate the same random numbers as eager mode.
+_SAME_NUMBERS = ("eager", "aot_eager")
 
 
 def _configure(change: CompilerChange) -> None:
@@ -27,6 +28,7 @@ def _configure(change: CompilerChange) -> None:
 
 
 def _leave_eager(name: str) -> None:
+    """Disable compilation for the `forward` of the module that has this name."""
     name = name.partition(" in model ")[0]
     for root in outermost_modules():
         for prefix, module in structure.plain_modules(root):
@@ -36,7 +38,7 @@ def _leave_eager(name: str) -> None:
 
 
 def enforce(change: CompilerChange, recorder: Recorder) -> None:
-    """Again before each compiled call, since the script may have its own value for a setting."""
+    """Apply `change` now, and again before each compiled call in case the script overrides it."""
 
     def apply_again() -> None:
         _configure(change)
@@ -51,9 +53,10 @@ def enforce(change: CompilerChange, recorder: Recorder) -> None:
 
 
 def draw_like_eager(recorder: Recorder, no_cache: CompilerChange, *, from_the_start: bool) -> None:
-    """Turn Inductor's `fallback_random` on from the first graph that draws random numbers.
+    """Turn on Inductor's `fallback_random`, starting at the first graph that uses random numbers.
 
-    It is part of the cache's key, so any earlier graph finds what a plain launch would find.
+    The setting is part of the cache key. Leaving it off until then lets earlier graphs use the same
+    cache entries as they would in a normal launch of the script.
     """
     store, is_on = recorder.store, from_the_start
 
@@ -61,10 +64,14 @@ def draw_like_eager(recorder: Recorder, no_cache: CompilerChange, *, from_the_st
         nonlocal is_on
         if graph.backend in _SAME_NUMBERS:
             return
-        if is_on := is_on or graph.draws_random:
+        is_on = is_on or graph.draws_random
+        if is_on:
             torch_private.configure_compiler(optimize_ddp=None, fallback_random=True)
             store.note(Event.FALLBACK_RANDOM)
-        if is_on and graph.has_custom_op:  # Or an earlier check's entry could be the stale one.
+        # The cache key leaves out a custom operator's Python code, so an entry from an earlier
+        # check could be stale. The cache can stay on here once this is fixed:
+        # https://github.com/pytorch/pytorch/issues/144344
+        if is_on and graph.has_custom_op:
             _configure(no_cache)
             store.note(Event.CACHE_PASSED_OVER)
 

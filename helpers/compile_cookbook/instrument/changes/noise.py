@@ -1,4 +1,4 @@
-"""Adding rounding noise to a run, to see what that alone does, or taking dropout's noise away."""
+"""This module adds rounding noise to a run to measure its effect, and can turn dropout off."""
 
 import re
 from collections.abc import Callable
@@ -18,8 +18,11 @@ _EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 def _perturbed(tensor: Tensor, roundings: float) -> Tensor:
-    """The noise is a function of the value. So it uses no generator, and replicas and a
-    checkpoint's second pass get the same."""
+    """Return `tensor` with each element moved by up to `roundings` rounding errors.
+
+    The noise is a function of the value and uses no random number generator. Replicas therefore get
+    the same noise, and so does the recomputation under activation checkpointing.
+    """
     value = tensor.detach().float()
     noise = roundings * torch.finfo(tensor.dtype).eps * value * torch.sin(1e6 * value)
     return tensor + noise.nan_to_num(0.0, 0.0, 0.0).to(tensor.dtype)
@@ -30,7 +33,10 @@ def _is_dense_float(value: object) -> bool:
 
 
 def perturb_layers(sign: int) -> None:
-    """Move what each layer with weights returns: by one rounding in bf16, and a few in float32."""
+    """Add noise to the output of each layer that has weights.
+
+    The noise is about one rounding error for a 16-bit output, and a few for a float32 output.
+    """
 
     def hook(module: nn.Module, inputs: object, output: Any) -> Any:
         has_weights = next(module.parameters(recurse=False), None) is not None
@@ -56,7 +62,11 @@ def turn_dropout_off() -> None:
 
 
 def _summed_in_float32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Eager may add up a 16-bit weight's gradient in 16 bits, unlike a compiler."""
+    """Call `func`, in float32 if it is a normalisation or an embedding with 16-bit inputs.
+
+    Eager mode may accumulate the gradient of such a weight in 16 bits, which compiled code does
+    not.
+    """
     if func not in (F.layer_norm, F.group_norm, F.rms_norm, F.embedding):
         return func(*args, **kwargs)
     floats = [t for t in torch_private.tensors_in((args, kwargs)) if t.is_floating_point()]
@@ -70,12 +80,17 @@ def _summed_in_float32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 class PerturbLowPrecision(TorchFunctionMode):
-    """Moves only 16-bit and TF32 results, to show how much each gradient depends on them."""
+    """This mode adds noise to 16-bit and TF32 results, to show its effect on the gradients."""
 
     def _float32_eps(self, name: str, device: str) -> float:
-        """Of the narrower type that a switch lets this float32 operation use, or else 0."""
-        kind = "conv" if name.startswith("conv") else "rnn" if name in ("lstm", "gru") else ""
-        if not (kind := kind or ("matmul" if _MATMUL.search(name) else "")):
+        """Return the epsilon of the narrower type that this float32 operation may use, or 0."""
+        if name.startswith("conv"):
+            kind = "conv"
+        elif name in ("lstm", "gru"):
+            kind = "rnn"
+        elif _MATMUL.search(name):
+            kind = "matmul"
+        else:
             return 0.0
         flags = read_flags(device)
         return max((_EPS.get(to, 0.0) for flag, to in flags.items() if kind in flag), default=0.0)
@@ -86,10 +101,11 @@ class PerturbLowPrecision(TorchFunctionMode):
         result = _summed_in_float32(func, args, kwargs or {})
         name = getattr(func, "__name__", "")
         if type(result) is tuple and result and re.search("attention|lstm|gru", name):
-            return self._moved(func, name, args, result[0]), *result[1:]
-        return self._moved(func, name, args, result)
+            return self._with_noise(func, name, args, result[0]), *result[1:]
+        return self._with_noise(func, name, args, result)
 
-    def _moved(self, func: Callable[..., Any], name: str, args: Any, result: Any) -> Any:
+    def _with_noise(self, func: Callable[..., Any], name: str, args: Any, result: Any) -> Any:
+        """Return `result`, with noise if the operation rounded it to a low precision."""
         if _is_dense_float(result) and result.dtype == torch.float32:
             eps = self._float32_eps(name, result.device.type)
             return _perturbed(result, eps / torch.finfo(result.dtype).eps) if eps else result

@@ -1,6 +1,6 @@
-"""Recording what enters and leaves each module, and the gradients of both, inside compiled code.
+"""Probes record each module's inputs and outputs, and their gradients, inside compiled code.
 
-A hook that reads a tensor would break the graph. A custom operator that copies it does not.
+A hook that reads a tensor would cause a graph break. A custom operator that copies it does not.
 """
 
 from typing import Any
@@ -18,10 +18,16 @@ from ..model import structure
 from ..model.models import live_modules
 from ..recorder import OpenStep, Recorder
 
-_KEY = "_compile_cookbook_probe"  # A tensor, so that equal blocks still share one graph.
+# Each module keeps its index in this attribute. The index is a tensor and not an int, so that
+# identical blocks still share one graph.
+_KEY = "_compile_cookbook_probe"
 
 
-def _passed(value: Any, key: Tensor, slot: int) -> Any:
+def _probed(value: Any, key: Tensor, slot: int) -> Any:
+    """Pass a dense floating-point tensor through the probe, and return anything else unchanged.
+
+    Input number `i` has slot `2 * i`, and output number `i` has slot `2 * i + 1`.
+    """
     if type(value) is Tensor and value.is_floating_point() and not value.is_sparse:
         return torch.ops.compile_cookbook.probe(value, key, slot, False)
     return value
@@ -30,16 +36,16 @@ def _passed(value: Any, key: Tensor, slot: int) -> Any:
 def _enter(module: nn.Module, args: Any, kwargs: Any) -> Any:
     key = getattr(module, _KEY)
     return (
-        tuple([_passed(value, key, 2 * i) for i, value in enumerate(args)]),
-        {n: _passed(v, key, 2 * i) for i, (n, v) in enumerate(kwargs.items(), start=len(args))},
+        tuple([_probed(value, key, 2 * i) for i, value in enumerate(args)]),
+        {n: _probed(v, key, 2 * i) for i, (n, v) in enumerate(kwargs.items(), start=len(args))},
     )
 
 
 def _leave(module: nn.Module, args: Any, output: Any) -> Any:
     key = getattr(module, _KEY)
     if type(output) is tuple:
-        return tuple([_passed(value, key, 2 * i + 1) for i, value in enumerate(output)])
-    return _passed(output, key, 1)
+        return tuple([_probed(value, key, 2 * i + 1) for i, value in enumerate(output)])
+    return _probed(output, key, 1)
 
 
 class Probes:
@@ -58,7 +64,9 @@ class Probes:
         def probe(tensor: Tensor, key: Tensor, slot: int, backward: bool) -> Tensor:
             recomputed = not backward and torch_private.in_backward()
             if (step := self._recorder.number) <= self._last_step and not recomputed:
-                if step != self._step:  # A second optimizer's step has no passes of its own.
+                # The list is cleared only now, so that a second optimizer's step, which has no
+                # forward or backward pass of its own, stores the same probes again.
+                if step != self._step:
                     self._step, self._seen = step, []
                 self._seen.append((int(key), slot, backward, projection(tensor).numpy().tobytes()))
             return tensor.clone()
@@ -74,10 +82,12 @@ class Probes:
         probe.register_autograd(gradient, setup_context=remember)
 
     def _attach(self) -> None:
+        """Add the hooks to each module that does not have them yet."""
         if self._modules and self._recorder.losses:
             return
         for module in live_modules():
-            # A copy of its input would undo what an in-place layer does.
+            # An in-place layer is skipped, because it would modify the probe's copy of its input
+            # instead of the original.
             skip = vars(module).get("inplace") or isinstance(module, torch.jit.ScriptModule)
             if not (skip or _KEY in vars(module) or structure.wrapped_under(module)):
                 vars(module)[_KEY] = torch.tensor(len(self._modules), device="cpu")

@@ -1,4 +1,4 @@
-"""Changes to a job's updates, which show whether an optimizer averages the ranks' gradients."""
+"""These changes to a job's updates show whether an optimizer averages the ranks' gradients."""
 
 from collections.abc import Callable
 from typing import Any

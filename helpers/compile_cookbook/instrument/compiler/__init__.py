@@ -1,1 +1,1 @@
-"""Watching what torch.compile does on a rank, and changing its settings from outside."""
+"""This package watches what torch.compile, or XLA, compiles and runs on a rank."""

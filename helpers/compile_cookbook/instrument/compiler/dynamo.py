@@ -1,4 +1,4 @@
-"""Reading what Dynamo compiles, breaks on and recompiles, through its private APIs."""
+"""This module reads Dynamo's graphs, graph breaks and recompiles through its private APIs."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _OBSERVER = patches.Layer.OBSERVER
 
 
 def on_backward(output: object, action: Callable[[], None]) -> bool:
-    """Call `action` when a gradient reaches `output`. False if none can."""
+    """Call `action` when a gradient reaches `output`. Return False if no gradient can."""
     tensors = [output, output._base] if isinstance(output, Tensor) else []
     edges = [(t.grad_fn, t.output_nr) for t in tensors if t is not None and t.grad_fn]
     for node, position in edges:
@@ -33,7 +33,7 @@ def on_backward(output: object, action: Callable[[], None]) -> bool:
 
 def _backend_name(compiler: Any) -> str:
     if inner := getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None):
-        compiler = inner  # From under DDPOptimizer.
+        compiler = inner  # DDPOptimizer wraps the real backend.
     names = (getattr(compiler, key, None) for key in ("_compiler_name", "__name__"))
     return str(next(filter(None, names), "custom"))
 
@@ -44,8 +44,8 @@ def intercept_compiles(
 ) -> None:
     """Pass each graph that a backend returns through `wrap`, for the rest of this process.
 
-    `before` gets the graph as each compilation starts.
-    This sits below Dynamo's tracing and above the backend, so neither sees anything new.
+    `before` receives the graph when its compilation starts. The patch runs after Dynamo has traced
+    the graph and outside the backend, so neither of them can see it.
     """
     from torch._dynamo.backends.distributed import DDPOptimizer
     from torch._dynamo.output_graph import OutputGraph
@@ -73,13 +73,16 @@ def intercept_compiles(
 
 
 def on_recompile_limit(report: Callable[[CodeType, str, str], None]) -> None:
-    """`report` gets the function, the limit with its value, and the guard that failed last."""
+    """Call `report` when a function exceeds a recompile limit.
+
+    It receives the function's code, the limit's name and value, and the guard that failed last.
+    """
     from torch._dynamo import config, convert_frame
 
     @patches.around(convert_frame, "exceeds_recompile_limit", _OBSERVER)
     def watched(exceeds: Any, *args: Any, **kwargs: Any) -> tuple[bool, str]:
         exceeded, limit = exceeds(*args, **kwargs)
-        if exceeded:  # The log has the same, but a script may have turned it off.
+        if exceeded:  # Dynamo also logs this, but a script may have turned the log off.
             caller = patches.caller().f_locals
             guard = str(caller.get("recompile_reason") or "")
             report(caller["code"], f"{limit}={getattr(config, limit)}", guard)
@@ -98,7 +101,7 @@ def before_compiled_call(action: Callable[[], None]) -> None:
 
 
 def force_eager() -> None:
-    """`set_stance("force_eager")`, which a later `set_stance` cannot undo."""
+    """Call `set_stance("force_eager")`, and stop later calls of `set_stance` from undoing it."""
     from torch._dynamo import decorators, eval_frame
 
     torch.compiler.set_stance("force_eager")
@@ -113,7 +116,10 @@ def set_eager(eager: bool) -> None:
 
 
 def keep_all_compilation_metrics() -> None:
-    """Dynamo keeps those of only its last 64 compilations, and recompiles are read from them."""
+    """Make Dynamo keep the metrics of every compilation, since recompiles are read from them.
+
+    By default it keeps only the last 64.
+    """
     from torch._dynamo.utils import set_compilation_metrics_limit
 
     set_compilation_metrics_limit(sys.maxsize)
@@ -128,9 +134,10 @@ def cache_hits() -> int:
 
 
 def graph_breaks() -> Iterator[tuple[str, list[FrameSummary], str | None]]:
-    """Each break's message and stack and, if Dynamo gave a whole function up over it, which one.
+    """Yield each graph break's message, its stack, and the function that it left eager, if any.
 
-    Dynamo's count of breaks leaves the second kind out, and a break in a loop is of that kind.
+    Some breaks, such as one inside a loop, make Dynamo skip the whole function. Dynamo's counter of
+    graph breaks leaves those out, so they are read from its compilation metrics.
     """
     from torch._dynamo.utils import counters, get_compilation_metrics, graph_break_reasons
 
@@ -146,7 +153,7 @@ def graph_breaks() -> Iterator[tuple[str, list[FrameSummary], str | None]]:
 
 
 def recompile_reasons() -> list[tuple[str, str]]:
-    """(function, failed guard) for each recompile so far."""
+    """Return the function's name and the guard that failed, for each recompile so far."""
     from torch._dynamo.utils import get_compilation_metrics
 
     return [

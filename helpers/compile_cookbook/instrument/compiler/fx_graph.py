@@ -1,4 +1,4 @@
-"""What a graph that Dynamo has traced does, read from its nodes before a backend rewrites them."""
+"""This module describes a graph that Dynamo has traced, before a backend rewrites its nodes."""
 
 import re
 from collections.abc import Iterable
@@ -15,21 +15,27 @@ _RANDOM = re.compile(
     r"dropout|^rand|bernoulli|^normal_?$|normal_$|uniform|multinomial|poisson|exponential_|gumbel"
     r"|rrelu|cauchy|geometric_|_sample|standard_gamma|fractional_max"
 )
-_NARROWED = re.compile(r"linear|^conv|matmul|mm$|mv$|einsum|tensordot|attention")  # By autocast.
+# Autocast runs these operations in a lower precision.
+_NARROWED = re.compile(r"linear|^conv|matmul|mm$|mv$|einsum|tensordot|attention")
 _TORCHS_OWN = ("aten", "prims", "higher_order", "c10d", "_c10d", "_dtensor", "profiler")
 
 
 @dataclass(frozen=True, eq=False)
 class CompiledGraph:
     backend: str
-    code: CodeType  # Of the function that it comes from.
-    model_inputs: list[list[int]]  # For each output, the inputs that reach it in a forward pass.
-    has_backward: bool  # It computes gradients itself, as with torch.autograd.grad.
-    low_precision: str  # The type of a value in it with 16 bits or fewer, if there is one.
-    float32_matmul: bool  # One with a backward pass, although the graph is called under autocast.
+    code: CodeType  # This is the code of the function that the graph was traced from.
+    # For each output, this lists the inputs that reach it through a model's forward pass.
+    model_inputs: list[list[int]]
+    has_backward: bool  # The graph computes gradients itself, as with torch.autograd.grad.
+    # This names a floating-point type of 16 bits or fewer that the graph uses, if there is one.
+    low_precision: str
+    # The graph is called under autocast, but has a float32 matmul that needs a gradient.
+    float32_matmul: bool
     draws_random: bool
-    has_custom_op: bool  # Whose Python code is no part of the cache's key.
-    # DDPOptimizer's buckets in forward order, as (bytes, parameters). Empty if it did not run.
+    # This matters because a custom operator's Python code is not part of the cache key.
+    has_custom_op: bool
+    # These are DDPOptimizer's buckets in forward order, as (bytes, parameters). The list is empty
+    # if DDPOptimizer did not run.
     buckets: list[tuple[int, list[Tensor]]]
 
 
@@ -42,6 +48,7 @@ def _name(node: fx.Node) -> str:
 
 
 def _draws_random(node: fx.Node) -> bool:
+    """Return whether the node uses random numbers. Dropout that is switched off does not."""
     name, rate = _name(node), node.kwargs.get("dropout_p", node.kwargs.get("p"))
     if "attention" in name:
         position = 10 if name.startswith("multi_head") else 4
@@ -53,12 +60,15 @@ def _draws_random(node: fx.Node) -> bool:
 
 
 def _is_custom_op(node: fx.Node) -> bool:
+    """Return whether the node runs code from outside torch."""
     if isinstance(node.target, torch._ops.OpOverloadPacket):
         return not node.target._qualified_op_name.startswith(_TORCHS_OWN)
     if isinstance(node.target, torch._ops.OpOverload):
         return not node.target.namespace.startswith(_TORCHS_OWN)
-    # A function under allow_in_graph, or the dispatch of a tensor subclass.
-    code = [node.target] * (node.op == "call_function") + list(map(type, _values(node)))
+    # Such code may also be a function under allow_in_graph, or the dispatch of a tensor subclass.
+    code: list[object] = [type(value) for value in _values(node)]
+    if node.op == "call_function":
+        code.append(node.target)
     packages = {str(getattr(one, "__module__", None)).partition(".")[0] for one in code}
     return bool(packages - {"torch", "_operator", "builtins", "math", "None"})
 
@@ -79,7 +89,11 @@ def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _model_inputs(graph: fx.Graph, inputs: list[Any]) -> list[list[int]]:
-    """An input must pass through a layer or meet a batch, which one in a penalty does not."""
+    """For each output, return the positions of the inputs that reach it through a forward pass.
+
+    An input counts if it passes through a layer or is combined with a batch. A weight that appears
+    only in a penalty term, such as L2 regularisation, does neither.
+    """
     placeholders = graph.find_nodes(op="placeholder")
     pairs = zip(placeholders, inputs, strict=False)
     from_weights = {node for node, value in pairs if isinstance(value, nn.Parameter)}
@@ -88,20 +102,25 @@ def _model_inputs(graph: fx.Graph, inputs: list[Any]) -> list[list[int]]:
         sources = [source for source in node.all_input_nodes if _values(source)]
         shapes = {str(_values(source)[0].shape) for source in sources}
         data = [source for source in sources if source not in from_weights]
-        # An input of a weight's own shape, beside it, is such as the weight's starting value.
-        anchors = len(shapes) == 1 and all(source.op == "placeholder" for source in data)
+        # A graph input that has the same shape as the weight it is combined with is not a batch. It
+        # may be the weight's starting value, for example.
+        shaped_like_weight = len(shapes) == 1 and all(source.op == "placeholder" for source in data)
         layers = "linear|conv|embedding|matmul|mm|einsum" if data else "linear|conv|embedding"
         if re.match(layers, _name(node)):
             forward.append(node)
-        elif len(data) < len(sources) and (anchors or not data):
+        elif len(data) < len(sources) and (shaped_like_weight or not data):
             from_weights.add(node)
         elif any(value.dim() for source in data for value in _values(source)):
             forward.append(node)
     used = _ancestors(forward)
     in_place = [node for node in graph.nodes if not node.users and node.op.startswith("call")]
     outputs: Any = graph.output_node().args[0]
-    reaching = (used & _ancestors([*in_place, *[o] * isinstance(o, fx.Node)]) for o in outputs)
-    return [[i for i, node in enumerate(placeholders) if node in found] for found in reaching]
+    positions = []
+    for output in outputs:
+        ends = [*in_place, output] if isinstance(output, fx.Node) else in_place
+        reaching = used & _ancestors(ends)
+        positions.append([i for i, node in enumerate(placeholders) if node in reaching])
+    return positions
 
 
 def describe(gm: Any, inputs: list[Any], backend: str, code: CodeType) -> CompiledGraph:

@@ -1,7 +1,7 @@
-"""Which compiled graphs a rank trained with, and which parameters went through them.
+"""This module tracks the compiled graphs that a rank trains with, and the parameters they use.
 
-A graph counts once a backward pass reaches its output. A validation pass or a logged metric never
-gets one, with or without `no_grad`.
+A graph counts once a backward pass reaches its output. That never happens for a validation pass or
+a logged metric, with or without `no_grad`.
 """
 
 import re
@@ -32,32 +32,40 @@ Graphs = defaultdict[CompiledGraph, set[Input]]
 
 @dataclass
 class Activity:
-    """What compiled code did in one step."""
+    """This records what compiled code did in one step."""
 
     trained: Graphs = field(default_factory=lambda: Graphs(set))
-    awaiting: Graphs = field(default_factory=lambda: Graphs(set))  # A backward pass.
+    # These graphs have an output that a backward pass could reach.
+    awaiting: Graphs = field(default_factory=lambda: Graphs(set))
     frozen: Graphs = field(default_factory=lambda: Graphs(set))
-    self_contained: Graphs = field(default_factory=lambda: Graphs(set))  # With their own backward.
-    took_trainable: bool = False  # Some graph did, whether or not a backward pass followed.
-    backward_calls: int = 0  # Outside any graph.
+    # These graphs contain their own backward pass.
+    self_contained: Graphs = field(default_factory=lambda: Graphs(set))
+    # Some graph took a trainable tensor, whether or not a backward pass followed.
+    took_trainable: bool = False
+    backward_calls: int = 0  # This counts the calls of `backward` outside any graph.
     drew_random: bool = False
-    used_a_module: bool = False  # Even one whose parameters FSDP has left gathered.
+    # A graph used a module's weights, even if they were FSDP's gathered copies.
+    used_a_module: bool = False
     in_optimizer: list[CompiledGraph] = field(default_factory=list)
-    parameters: set[str] = field(default_factory=set)  # That went through a graph in training.
+    # These parameters went through a graph during training.
+    parameters: set[str] = field(default_factory=set)
 
 
 class GraphWatcher:
     def __init__(self, on_compile: Callable[[CompiledGraph], None]) -> None:
         self.activity = Activity()
         self.updating = False  # An optimizer is applying gradients.
-        self.seen: list[CompiledGraph] = []  # Every graph that was compiled, for whatever use.
+        # This lists every graph that was compiled, whether or not it was used for training.
+        self.seen: list[CompiledGraph] = []
         self.compiled_parameters: set[str] = set()
         self.uncompiled_steps: list[int] = []
         self.recompiles: list[Recompile] = []
-        self.limits: list[GaveUp] = []  # Every recompile limit that was hit.
-        self.gave_up: GaveUp | None = None  # The first that a training pass of the model hit.
+        self.limits: list[GaveUp] = []  # This lists every recompile limit that was hit.
+        # This is the first limit that was hit in a training pass of the model.
+        self.gave_up: GaveUp | None = None
         self.on_call: list[Callable[[], None]] = []
-        self._limited: list[tuple[CodeType, bool, GaveUp]] = []  # Whether gradients were on.
+        # These limits were hit in this step. The bool says whether gradients were enabled.
+        self._new_limits: list[tuple[CodeType, bool, GaveUp]] = []
         self._trained_code: set[CodeType] = set()
         self._ran: dict[CompiledGraph, None] = {}
         self._holders = Holders()
@@ -76,23 +84,27 @@ class GraphWatcher:
         commented = re.search(r"# (\S+\.py:\d+) in ", guard)
         where = users_line(guard) or (commented and portable(commented[1])) or defined
         found = GaveUp(0, code.co_name, limit, _guard(guard).partition("  # ")[0].strip(), where)
-        self._limited.append((code, torch.is_grad_enabled(), found))
+        self._new_limits.append((code, torch.is_grad_enabled(), found))
 
     def begin_step(self) -> None:
-        """A recipe has asked for a batch, so what ran before its first one was a warm-up."""
+        """Discard what ran before a recipe asked for its first batch, which was a warm-up."""
         if not self._started:
             self.activity, self._started = Activity(), True
 
     def _wrap(self, graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that runs the compiled graph and notes how it was used."""
         self.seen.append(graph)
         self._holders.forget_modules()
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            self.activity.in_optimizer += [graph] * self.updating
+            if self.updating:
+                self.activity.in_optimizer.append(graph)
             for listener in self.on_call:
                 listener()
             if not torch.is_grad_enabled():
-                if torch_private.in_compiled_autograd():  # Which runs no hook.
+                # Compiled autograd skips the hook from `on_backward`, so every graph that awaits a
+                # backward pass is counted here.
+                if torch_private.in_compiled_autograd():
                     self.activity.trained |= {**self.activity.awaiting, graph: set()}
                 return compiled(*args, **kwargs)
             inputs, state = self._holders.identify(graph, args), torch_random_state()
@@ -101,14 +113,15 @@ class GraphWatcher:
             for output, positions in zip(outputs, graph.model_inputs, strict=False):
                 tensors = [args[i] for i in positions if isinstance(args[i], Tensor)]
                 used = {one for tensor in tensors for one in inputs[id(tensor)]}
-                self._follow(graph, output, used, any(t.requires_grad for t in tensors))
+                self._track_output(graph, output, used, any(t.requires_grad for t in tensors))
             return outputs
 
         return run
 
-    def _follow(
+    def _track_output(
         self, graph: CompiledGraph, output: object, used: set[Input], trainable: bool
     ) -> None:
+        """Arrange for `graph` to count as trained if a gradient reaches `output`."""
         activity = self.activity
         activity.took_trainable |= trainable
         if graph.has_backward:
@@ -121,9 +134,10 @@ class GraphWatcher:
     def end_step(
         self, number: int, models: Models, names: Mapping[int, str], *, warm_up: bool
     ) -> Activity:
-        """`names` has each parameter's plain name, by its id."""
+        """Return the step's activity, and start anew. `names` maps parameter ids to plain names."""
         activity, self.activity = self.activity, Activity()
-        # Frozen layers have no backward pass. They count, unless they led only into a validation.
+        # Frozen layers have no backward pass. They count as compiled, unless the trainable graphs
+        # in this step ran without a backward pass too, as they do in validation.
         frozen = activity.frozen if activity.trained or not activity.took_trainable else {}
         counted = [
             activity.trained,
@@ -139,8 +153,8 @@ class GraphWatcher:
         activity.parameters = used
         activity.used_a_module = bool(used) or any(isinstance(one, tuple) for one in inputs)
         self._trained_code |= {g.code for graphs in counted for g, held in graphs.items() if held}
-        while self._limited:
-            code, with_gradients, limit = self._limited.pop(0)
+        while self._new_limits:
+            code, with_gradients, limit = self._new_limits.pop(0)
             self.limits.append(replace(limit, step=number))
             if (with_gradients and code in self._trained_code) or not self.compiled_parameters:
                 self.gave_up = self.gave_up or self.limits[-1]
@@ -157,10 +171,11 @@ class GraphWatcher:
         return activity
 
     def graphs(self) -> int:
+        """Return how many graphs were used in training. Each of DDPOptimizer's pieces counts."""
         return sum(max(1, len(graph.buckets)) for graph in self._ran)
 
     def splits(self, names: Mapping[int, str]) -> list[list[Bucket]]:
-        """DDPOptimizer's buckets for each graph that it handled, in backward order."""
+        """Return DDPOptimizer's buckets for each graph that it handled, in backward order."""
         return [
             [
                 Bucket(index, size, [names.get(id(tensor), "?") for tensor in tensors])
@@ -171,7 +186,10 @@ class GraphWatcher:
         ]
 
     def breaks(self) -> list[GraphBreak]:
-        """Without the breaks at the observer's own hooks, inside a compiled step or backward."""
+        """Return the graph breaks, except those that our own `OptimizerHooks` cause.
+
+        Those hooks cause a break when the optimizer step or the backward call is compiled.
+        """
         found = (
             GraphBreak(portable(_explanation(message)), _where(stack), given_up)
             for message, stack, given_up in dynamo.graph_breaks()
@@ -181,7 +199,7 @@ class GraphWatcher:
 
 
 def _is_frozen_layer(output: object) -> bool:
-    """Whether this is an activation inside the forward pass of a model that is being trained."""
+    """Return whether `output` is an activation in the forward pass of a model that is training."""
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
     modules = (caller for caller in callers if isinstance(caller, nn.Module))
     batched = isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1
@@ -193,6 +211,7 @@ def _first_line(text: str) -> str:
 
 
 def _guard(reason: str) -> str:
+    """Shorten Dynamo's reason for a recompile to the guard that failed."""
     guard = re.sub(r"^\d+/\d+: | \(HINT: .*", "", _first_line(reason))
     return portable(re.sub(" {3,}", "  ", guard))
 
@@ -204,7 +223,7 @@ def _explanation(message: str) -> str:
 
 
 def _where(stack: list[FrameSummary]) -> str:
-    """The innermost line in a file of the user's, or else the innermost of all."""
+    """Return the innermost line of the user's code, or else the innermost line of the stack."""
     own = [frame for frame in stack if not is_library(frame.filename)]
     places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own or stack))
     return next(places, "an unknown place")

@@ -1,4 +1,4 @@
-"""XLA compiles without Dynamo, so it has a control and counters of its own."""
+"""XLA compiles without Dynamo, so it needs its own way to run eagerly and to count graphs."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +14,12 @@ from .graphs import Activity, GraphWatcher
 
 @contextmanager
 def _nothing() -> Iterator[None]:
-    """A context and a decorator, as `torch_xla.compile()` is."""
+    """Do nothing. Like `torch_xla.compile()`, this works as a context manager or a decorator."""
     yield
 
 
 def configure(devices: int, *, eager: bool) -> None:
-    """Call before torch_xla's runtime starts."""
+    """Set the number of devices and turn on eager mode if asked, before torch_xla starts."""
     os.environ.setdefault("PJRT_DEVICE", "CPU")
     os.environ["CPU_NUM_DEVICES"] = str(devices)
     if not eager:
@@ -31,17 +31,18 @@ def configure(devices: int, *, eager: bool) -> None:
         return function or _nothing()
 
     change = patches.Layer.CHANGE
-    # What `set_stance("force_eager")` is to Dynamo.
+    # This is XLA's equivalent of Dynamo's `set_stance("force_eager")`.
     torch_xla.experimental.eager_mode(True)
     patches.replace(torch_xla, "compile", leave_alone, change)
-    # Eager mode under SPMD can deadlock, and now and then gives a wrong gradient.
+    # Eager mode under SPMD can deadlock, and sometimes gives a wrong gradient, so the eager run is
+    # not sharded. These two patches can go once torch_xla runs SPMD eagerly without such faults.
     patches.replace(torch_xla.runtime, "use_spmd", lambda *_, **__: None, change)
     spmd = torch_xla.distributed.spmd
     patches.replace(spmd, "mark_sharding", lambda tensor, *_, **__: tensor, change)
 
 
 def _counts() -> tuple[int, int, int]:
-    """Whole graphs compiled, single operations compiled, and executions of either."""
+    """Return XLA's counts of compiled graphs, compiled single operations, and executions."""
     from torch_xla.debug.metrics import metric_data
 
     def count(*names: str) -> int:
@@ -55,7 +56,10 @@ def _counts() -> tuple[int, int, int]:
 
 
 class XlaWatcher(GraphWatcher):
-    """A step ran compiled if XLA executed a whole graph in it, and no operation on its own."""
+    """This class reads XLA's counters to tell whether a step ran compiled.
+
+    It did if XLA executed a whole graph in the step, and has compiled no single operation so far.
+    """
 
     def __init__(self, on_compile: Callable[[CompiledGraph], None]) -> None:
         super().__init__(on_compile)

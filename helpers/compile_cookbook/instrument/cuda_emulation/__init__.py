@@ -1,8 +1,8 @@
-"""Running a script that was written for CUDA on CPU ranks over gloo.
+"""This package emulates CUDA on the CPU, so that a script for GPUs runs on CPU ranks over gloo.
 
-The script and its frameworks are told that there are GPUs (`runtime`), what they ask to have on
-one stays on the CPU (`tensors`), and torch's wrappers get a CPU's arguments (`wrappers`). torch
-itself knows the truth, so Dynamo and Inductor compile for the CPU.
+runtime.py tells the script and its frameworks that there are GPUs. tensors.py keeps on the CPU
+whatever they move to a GPU. wrappers.py gives torch's wrappers the arguments of a CPU run. torch
+itself still sees the real hardware, so Dynamo and Inductor compile for the CPU.
 """
 
 from ...core import torch_private

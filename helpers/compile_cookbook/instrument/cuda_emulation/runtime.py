@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`, as a script sees them on a machine with GPUs."""
+"""This module makes `torch.cuda` and `torch.accelerator` answer as if the machine had GPUs."""
 
 import contextlib
 import re
@@ -16,17 +16,18 @@ import torch
 from ...core import patches
 
 _LAYER = patches.Layer.ENVIRONMENT
-# These would go on to load a driver or build a kernel. Each has a path of its own for CPUs.
-_KNOWS_THE_TRUTH = re.compile(
+# These packages get the real answers, because they would otherwise load a driver or build a GPU
+# kernel. Each has its own code path for the CPU.
+_SEES_REAL_HARDWARE = re.compile(
     r"(torch(?!\.distributed\.(run|launch)$)|compile_cookbook|triton|deepspeed(?!\.launcher)|ray"
     r"|torchao|kernels|bitsandbytes)(\.|$)"
 )
-_NOTHING = """synchronize empty_cache ipc_collect init reset_peak_memory_stats
+_NO_OP_FUNCTIONS = """synchronize empty_cache ipc_collect init reset_peak_memory_stats
 reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats
 set_rng_state_all manual_seed manual_seed_all set_stream set_per_process_memory_fraction
 set_sync_debug_mode"""
-_SIZES = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached
-max_memory_cached utilization"""
+_USAGE_FUNCTIONS = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved
+memory_cached max_memory_cached utilization"""
 
 
 class _Event:
@@ -66,11 +67,13 @@ class _Scope(contextlib.ContextDecorator, contextlib.nullcontext):
 
 
 def _for_the_script(real: Callable[..., Any], pretend: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls `pretend`, or `real` if its caller sees the real hardware."""
+
     def either(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             caller = sys._getframe(1).f_globals
             name = getattr(caller.get("__spec__"), "name", caller.get("__name__", ""))
-            if _KNOWS_THE_TRUTH.match(name):
+            if _SEES_REAL_HARDWARE.match(name):
                 return real(*args, **kwargs)
         return pretend(*args, **kwargs)
 
@@ -82,12 +85,16 @@ def _constant(value: object) -> Callable[..., Any]:
 
 
 def _set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
-    if new_state.shape == torch.get_rng_state().shape:  # And not a real GPU's, from a checkpoint.
+    # A real GPU's state, which may come from a checkpoint, has another shape and is ignored.
+    if new_state.shape == torch.get_rng_state().shape:
         torch.set_rng_state(new_state)
 
 
-def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
-    """The GPU is like an A100, so that a script picks bf16 and no newer kernel."""
+def _emulated_functions(gpus: int) -> dict[str, Callable[..., Any]]:
+    """Return the replacements for the functions of `torch.cuda`, by name.
+
+    The emulated GPU resembles an A100, so that a script chooses bf16 but no newer kernels.
+    """
     name, memory, current = "CPU in place of a GPU", psutil.virtual_memory().total, [0]
     properties = SimpleNamespace(
         name=name, major=8, minor=0, total_memory=memory, multi_processor_count=1, uuid="0"
@@ -99,8 +106,8 @@ def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
         current[0] = device if isinstance(device, int) else torch.device(device).index or 0
 
     constants: dict[str, object] = {
-        **dict.fromkeys(_NOTHING.split()),
-        **dict.fromkeys(_SIZES.split(), 1),
+        **dict.fromkeys(_NO_OP_FUNCTIONS.split()),
+        **dict.fromkeys(_USAGE_FUNCTIONS.split(), 1),
         **dict.fromkeys(("is_available", "is_bf16_supported"), True),
         **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
         "is_current_stream_capturing": False,
@@ -126,7 +133,7 @@ def _answers(gpus: int) -> dict[str, Callable[..., Any]]:
 
 
 def replace_classes() -> None:
-    """Dynamo must have been imported, since it builds on the real ones."""
+    """Replace CUDA's classes. Import Dynamo first, because it needs the real ones to load."""
     scope = _for_the_script(torch.cuda.device, lambda *_, **__: contextlib.nullcontext())
     for name, value in {"Event": _Event, "Stream": _Stream, "device": scope}.items():
         patches.replace(torch.cuda, name, value, _LAYER)
@@ -135,8 +142,8 @@ def replace_classes() -> None:
 
 
 def install(gpus: int) -> list[str]:
-    """Returns the names that it replaced."""
-    replaced, answers = [], _answers(gpus)
+    """Replace the functions that report on GPUs, and return their qualified names."""
+    replaced, answers = [], _emulated_functions(gpus)
     unwrapped = torch.get_device_module.__wrapped__
     quiet = dict.fromkeys(("range_push", "range_pop", "mark", "range_start"), _constant(0))
     history = dict.fromkeys(("_record_memory_history", "_dump_snapshot"), _constant(None))
@@ -153,5 +160,6 @@ def install(gpus: int) -> list[str]:
         for name in table.keys() & vars(module).keys():
             patches.wrap(module, name, partial(_for_the_script, pretend=table[name]), _LAYER)
             replaced.append(f"{module.__name__}.{name}")
-    vars(torch.get_device_module)["__wrapped__"] = unwrapped  # Dynamo looks for that.
+    # Dynamo expects this attribute to be the original function.
+    vars(torch.get_device_module)["__wrapped__"] = unwrapped
     return replaced

@@ -1,4 +1,7 @@
-"""Keeping on the CPU each tensor that is asked for on a GPU. Dynamo traces through the mode."""
+"""This module keeps tensors on the CPU when a script asks for a GPU.
+
+It uses a torch function mode, which Dynamo can trace through.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +24,7 @@ def is_gpu(device: object) -> bool:
 
 
 def on_cpu(device: Any) -> Any:
-    """A name stays a name."""
+    """Replace a GPU with the CPU. A device that was given as a string stays a string."""
     return ("cpu" if isinstance(device, str) else _CPU) if is_gpu(device) else device
 
 
@@ -46,7 +49,10 @@ class _OnCPU(TorchFunctionMode):
 
 
 def node_on_cpu(kind: str, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """For a graph's node. The mode is not in force inside a checkpoint that Dynamo traces."""
+    """Rewrite the target and the arguments of a graph node so that it runs on the CPU.
+
+    This is needed because the mode is not active inside a checkpoint that Dynamo traces.
+    """
     if kind == "call_method" and target in ("cuda", "pin_memory", "record_stream"):
         return "to", (args[0], "cpu"), {}
     if kind == "call_method" and target == "to":

@@ -1,4 +1,4 @@
-"""Giving torch's process groups, wrappers and mixed precision the arguments of a CPU run."""
+"""This module gives process groups, wrappers and mixed precision the arguments of a CPU run."""
 
 import functools
 import importlib
@@ -19,7 +19,7 @@ _LAYER = patches.Layer.ENVIRONMENT
 
 
 def _edit(owner: Any, name: str, change: Callable[[Arguments], object]) -> None:
-    """Have `change` edit the arguments of each call, which it gets by name."""
+    """Patch `owner.name` so that `change` can edit each call's arguments, in a dict by name."""
 
     def editing(original: Callable[..., Any]) -> Callable[..., Any]:
         signature = inspect.signature(original)
@@ -42,6 +42,7 @@ def _device(name: str) -> Callable[[Arguments], None]:
 
 
 def _without(*names: str) -> Callable[[Arguments], None]:
+    """Return an edit that sets these arguments to None."""
     return lambda arguments: arguments.update(dict.fromkeys(arguments.keys() & set(names)))
 
 
@@ -62,7 +63,7 @@ def _fsdp1(arguments: Arguments) -> None:
 
 
 def _mirror_autocast() -> None:
-    """A script asks `torch.is_autocast_enabled()`, which answers for CUDA."""
+    """Copy the CPU's autocast state to CUDA, which `torch.is_autocast_enabled()` reports on."""
 
     def mirrored(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -80,7 +81,10 @@ def _mirror_autocast() -> None:
 
 
 def _sum_then_divide(arguments: Arguments) -> None:
-    """For a divide factor of the script's own, FSDP2 would use an operation that gloo lacks."""
+    """Make FSDP2 reduce with a plain sum when the script sets its own gradient divide factor.
+
+    FSDP2 would otherwise use a reduction that gloo lacks. This can go once gloo supports it.
+    """
     arguments["force_sum_reduction_for_comms"] |= arguments["factor"] is not None
 
 
@@ -90,6 +94,7 @@ def _not_capturable(arguments: Arguments) -> None:
 
 
 def _with_math(arguments: Arguments) -> None:
+    """Add the math backend to those that attention may use, because it runs on the CPU."""
     arguments["backends"] = [*arguments["backends"], torch.nn.attention.SDPBackend.MATH]
 
 

@@ -1,5 +1,8 @@
-"""What the warnings are about. It is the same with compile and without, so only runs without it
-are audited, where a hook or a patch can break no graph."""
+"""This package inspects a run for the mistakes that a check's warnings report.
+
+These mistakes are the same with and without torch.compile. Only eager runs are inspected, because a
+hook or a patch cannot cause a graph break there.
+"""
 
 import inspect
 import math
@@ -18,18 +21,19 @@ from .parameters import NeverUpdated, uninitialised
 
 
 def _place(module: nn.Module) -> tuple[str, int] | None:
-    """Its `forward`, or the line in it that asks whether it is being compiled."""
+    """Return the file and line of the module's `forward`, or of its `is_compiling` test if any."""
     try:
         forward = inspect.unwrap(type(module).forward)
         lines, first = inspect.getsourcelines(forward)
-    except (OSError, TypeError, ValueError, AttributeError):  # No source, as for TorchScript.
+    # Some modules, such as TorchScript's, have no source.
+    except (OSError, TypeError, ValueError, AttributeError):
         return None
     asks = (n for n, line in enumerate(lines) if "is_compiling" in line or "dynamo_comp" in line)
     return forward.__code__.co_filename, first + next(asks, 0)
 
 
 def _places(modules: dict[str, nn.Module]) -> dict[str, str]:
-    """Of those that are not torch's own layers."""
+    """Return the `file:line` of each module by name, except for torch's own layers."""
     by_class = {kind: _place(one) for kind, one in {type(m): m for m in modules.values()}.items()}
     shown = {
         kind: portable(f"{place[0]}:{place[1]}")
@@ -42,24 +46,25 @@ def _places(modules: dict[str, nn.Module]) -> dict[str, str]:
 class Inspector:
     def __init__(self, recorder: Recorder, *, plain_names: bool) -> None:
         self._recorder, self._batches = recorder, Batches()
-        self._idle = NeverUpdated(recorder.models)
+        self._never_updated = NeverUpdated(recorder.models)
         self._names = NameWatcher(recorder.models, plain=plain_names)
         self._uninitialised: dict[str, None] = {}
         self._places: dict[str, str] = {}
-        self._roots = 0
+        self._root_count = 0
         recorder.on_begin.append(self._begin_step)
         recorder.on_end.append(self._end_step)
 
     def _begin_step(self, step: OpenStep) -> None:
         models = self._recorder.models
-        if self._roots < len(models.roots):
-            self._roots, self._places = len(models.roots), _places(models.named_modules())
+        if self._root_count < len(models.roots):
+            self._root_count, self._places = len(models.roots), _places(models.named_modules())
             self._uninitialised |= dict.fromkeys(uninitialised(models, step.parameters))
         self._batches.end_step()
-        self._idle.look(step)
+        self._never_updated.look(step)
         self._names.look(step)
 
     def _frozen(self, step: OpenStep) -> dict[str, int]:
+        """Return the sizes of the frozen parameters in the modules that ran during training."""
         called = (
             m for m in self._recorder.models.modules(nn.Module) if id(m) in self._batches.called
         )
@@ -78,8 +83,8 @@ class Inspector:
             random_forward=self._batches.random_forward,
             data_ranks=frozenset(rank for root in roots for rank in data_parallel_ranks(root)),
             frozen=self._frozen(step),
-            never_updated=self._idle.names(),
-            stale_tensors=self._idle.stale,
+            never_updated=self._never_updated.names(),
+            stale_tensors=self._never_updated.stale,
             uninitialised=tuple(self._uninitialised),
             names=self._names.state(),
             places=self._places,

@@ -1,4 +1,4 @@
-"""A digest of what each step's forward passes were given."""
+"""This module computes a digest of the inputs to each step's forward passes."""
 
 import hashlib
 from typing import Any
@@ -11,19 +11,25 @@ from ...core import torch_private
 from ...core.seeding import torch_random_state
 from .digest import digest
 
-_CALLS = 16  # Of a forward pass. A model may take its own part of a batch that all ranks share.
+# The inputs of this many module calls are read in each forward pass. The first call is not enough,
+# because a model may take its own part of a batch that all ranks share.
+_MAX_CALLS = 16
 
 
 class Batches:
-    """Inputs count until the model draws a random number, since dropout makes equal ones differ."""
+    """This class hashes the inputs of modules until the model draws a random number.
+
+    Later inputs are ignored, because dropout makes them differ even when the batches are equal.
+    """
 
     def __init__(self) -> None:
         self.steps: list[str] = []
         self.first_input, self.random_forward = "", False
-        self.called: set[int] = set()  # The modules that ran with gradients on, by id.
+        # These are the ids of the modules that ran with gradients enabled.
+        self.called: set[int] = set()
         self._seen: list[str] = []
-        self._depth = self._calls = 0
-        self._state: list[bytes] = []
+        self._depth = self._calls_left = 0
+        self._random_state: list[bytes] = []
         torch_private.allow_global_hooks()
         register_module_forward_pre_hook(self._enter)
         register_module_forward_hook(self._leave, always_call=True)
@@ -35,12 +41,12 @@ class Batches:
         if torch.is_grad_enabled():
             self.called.add(id(module))
         if self._depth == 1:
-            # A module with no parameters is an augmentation or a loss, and no model.
+            # A module without parameters is an augmentation or a loss, and not a model.
             trains = torch.is_grad_enabled() and next(module.parameters(), None) is not None
-            self._calls = _CALLS if trains and not torch_private.in_backward() else 0
-            self._state = torch_random_state() if self._calls else []
-        if self._calls and self._state == torch_random_state():
-            self._calls -= 1
+            self._calls_left = _MAX_CALLS if trains and not torch_private.in_backward() else 0
+            self._random_state = torch_random_state() if self._calls_left else []
+        if self._calls_left and self._random_state == torch_random_state():
+            self._calls_left -= 1
             self._seen += filter(None, map(digest, torch_private.tensors_in(args)))
             self.first_input = self.first_input or "".join(self._seen)
 
@@ -48,13 +54,17 @@ class Batches:
         if torch_private.is_being_traced():
             return
         self._depth = max(0, self._depth - 1)
-        if not self._depth and self._state and self._state != torch_random_state():
+        if not self._depth and self._random_state and self._random_state != torch_random_state():
             self.random_forward = True
             if type(output) is Tensor and output.grad_fn and output.dim() > 1:
                 output.register_hook(self._note_rows)
 
     def _note_rows(self, gradient: Tensor | None) -> None:
-        """Ranks may share their input, such as a whole graph, and each take other rows of it."""
+        """Add to the digest which rows of the output received a gradient.
+
+        Ranks may share one input, such as the whole graph of a GNN, and each train on different
+        rows of the output.
+        """
         if gradient is not None and gradient.layout == torch.strided:
             self._seen.append(digest(gradient.flatten(1).any(1).cumsum(0)) or "")
 

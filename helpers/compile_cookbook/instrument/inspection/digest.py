@@ -1,4 +1,4 @@
-"""Telling whether two tensors hold the same values, without keeping either."""
+"""A digest shows whether two tensors hold the same values, without keeping either tensor."""
 
 import hashlib
 
@@ -13,6 +13,7 @@ _SAMPLE = 4096
 
 
 def _flat(tensor: Tensor) -> Tensor | None:
+    """Return this rank's values in one dimension, or None if they cannot be read."""
     if nn.parameter.is_lazy(tensor) or torch_private.is_being_traced():
         return None
     values = local(tensor.detach())
@@ -26,7 +27,7 @@ def _sample(flat: Tensor) -> Tensor:
 
 
 def digest(tensor: Tensor) -> str | None:
-    """Of this rank's values: a sample of them, and their sum. None where they cannot be read."""
+    """Hash a sample of this rank's values and their sum. Return None if they cannot be read."""
     if (flat := _flat(tensor)) is None:
         return None
     total = flat.sum() if flat.element_size() > 1 or not flat.is_floating_point() else flat[:1]
@@ -34,7 +35,10 @@ def digest(tensor: Tensor) -> str | None:
 
 
 def weights_digest(tensor: Tensor) -> str | None:
-    """It outlasts a cast or a move. None also for a constant, which two models may well share."""
+    """Hash a sample of the weights in a way that survives a cast or a move to another device.
+
+    Return None if they cannot be read or are constant, since unrelated models may share a constant.
+    """
     if (flat := _flat(tensor)) is None or not flat.is_floating_point():
         return None
     sample = _sample(flat).to("cpu", torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Which parameters got their values from a state dict, and which a load passed over."""
+"""This module tracks which parameters were loaded from a state dict, and which were skipped."""
 
 import re
 import weakref
@@ -21,20 +21,27 @@ def plain_name(name: str) -> str:
 
 
 def is_tensor(value: object) -> bool:
-    return issubclass(type(value), Tensor)  # isinstance would wake a lazy object.
+    # `isinstance` would make a lazy proxy object load its target.
+    return issubclass(type(value), Tensor)
 
 
 @dataclass(frozen=True)
 class _Offer:
+    """This describes a tensor in a state dict that the script could load into a parameter."""
+
     digest: str
     prefixed: bool
-    source: Callable[[], object]  # The parameter that it was read from, if it was.
+    # This returns the parameter that the tensor was read from, if there is one.
+    source: Callable[[], object]
 
 
 @dataclass(frozen=True)
 class _Pending:
+    """A load skipped these parameters, but the script may still copy the values by itself."""
+
     miss: Miss
-    parameters: list[tuple[Tensor, str | None]]  # With the values that they should have got.
+    # Each parameter comes with the digest of the values that it should have received.
+    parameters: list[tuple[Tensor, str | None]]
 
 
 class Loads:
@@ -42,11 +49,12 @@ class Loads:
         self.loaded: set[str] = set()
         self.passed_over = self.strips_prefix = False
         self.missed: Miss | None = None
-        self._offers: defaultdict[str, list[_Offer]] = defaultdict(list)  # By plain name.
+        # The keys are names without wrapper prefixes.
+        self._offers: defaultdict[str, list[_Offer]] = defaultdict(list)
         self._pending: list[_Pending] = []
 
     def offer(self, state: Mapping[Any, Any], sources: Mapping[str, Tensor]) -> None:
-        """The script has got hold of `state`."""
+        """Note the tensors of a state dict that the script has obtained."""
         for name, value in state.items():
             if isinstance(name, str) and is_tensor(value) and (found := weights_digest(value)):
                 source = weakref.ref(sources[name]) if name in sources else lambda: None
@@ -55,12 +63,18 @@ class Loads:
                 )
 
     def compare(self, parameters: Mapping[str, Tensor]) -> None:
-        """With what was offered under the same names, or under their endings."""
+        """Note which parameters hold the values that a state dict had for them.
+
+        A key matches a parameter if it equals the parameter's name or the last parts of that name.
+        """
         for name, parameter in parameters.items():
             parts = plain_name(name).split(".")
             keys = (".".join(parts[start:]) for start in range(len(parts)))
             offers = [
-                o for k in keys for o in self._offers.get(k, ()) if o.source() is not parameter
+                offer
+                for key in keys
+                for offer in self._offers.get(key, ())
+                if offer.source() is not parameter
             ]
             own = weights_digest(parameter) if offers else None
             if taken := [offer for offer in offers if offer.digest == own]:
@@ -75,7 +89,7 @@ class Loads:
         missing: Sequence[str],
         where: str,
     ) -> None:
-        """After `load_state_dict`."""
+        """Note the parameters that `load_state_dict` missed only because of a wrapper's prefix."""
         loaded = {id(parameter) for name, parameter in own.items() if name not in missing}
         self._pending = [
             p for p in self._pending if any(id(t) not in loaded for t, _ in p.parameters)
@@ -84,14 +98,18 @@ class Loads:
         if missed := [name for name in missing if name in own and plain_name(name) in given]:
             names = missed[0], given[plain_name(missed[0])]
             one, other = (Counter(PREFIX.findall(name)) for name in names)
-            prefix = "".join(f"{part}." for part in (one - other) + (other - one) or one)
+            in_only_one_name = (one - other) + (other - one)
+            prefix = "".join(f"{part}." for part in in_only_one_name or one)
             wanted = [(own[n], weights_digest(state[given[plain_name(n)]])) for n in missed]
-            wanted = [(t, None if d == weights_digest(t) else d) for t, d in wanted]
+            wanted = [
+                (tensor, None if digest == weights_digest(tensor) else digest)
+                for tensor, digest in wanted
+            ]
             miss = Miss(prefix, where, plain_name(missed[0]), len(missed))
             self._pending.append(_Pending(miss, wanted))
 
     def settle(self) -> None:
-        """At the next step, a miss stands unless the script has copied the values by itself."""
+        """At the next step, confirm each miss unless the script has copied the values itself."""
         for pending in self._pending:
             if not any(want and weights_digest(t) == want for t, want in pending.parameters):
                 self.missed = self.missed or pending.miss

@@ -1,7 +1,7 @@
-"""Loads and copies that go by a parameter's name, which a wrapper's prefix changes.
+"""This module watches loads and copies that match parameters by name, which a wrapper changes.
 
-`load_state_dict` says itself what it missed. A loop of the script's own does not, so this records
-what such loops achieved, for comparison with a run in which the names have no prefix.
+`load_state_dict` reports the keys that it missed, but a loop in the script does not. So this
+records what such loops achieved, for comparison with a run in which the names have no prefix.
 """
 
 import sys
@@ -34,6 +34,7 @@ def _called_by_torch() -> bool:
 
 
 def _state_dicts(value: object, depth: int = 3) -> Iterator[dict[Any, Any]]:
+    """Yield the dicts of named tensors in `value`, such as those in a loaded checkpoint."""
     if isinstance(value, dict) and depth:
         if any(isinstance(key, str) and is_tensor(item) for key, item in value.items()):
             yield value
@@ -44,9 +45,10 @@ def _state_dicts(value: object, depth: int = 3) -> Iterator[dict[Any, Any]]:
 def copies_of_parameters(
     step: OpenStep, models: Models
 ) -> Iterator[tuple[tuple[int, str], Tensor]]:
-    """Tensors that have the name and the shape of a trained parameter, and where each is kept.
+    """Yield each tensor that is named and shaped like a trained parameter, and where it is kept.
 
-    A module's parameters are in a dict too, so this finds both modules and dicts of shadow weights.
+    A module keeps its parameters in a dict too, so searching all dicts finds both copies of a
+    module and dicts of shadow weights.
     """
     kinds = {(n.rpartition(".")[2], p.parameter.shape) for n, p in step.updated.items()}
     for table in live(dict):
@@ -61,7 +63,10 @@ def copies_of_parameters(
 
 
 class NameWatcher:
-    """With `plain`, the script is given names without their prefixes, and may load by them."""
+    """This class patches the functions through which a script sees the names of parameters.
+
+    With `plain`, the script is given names without wrapper prefixes, and can load by those names.
+    """
 
     def __init__(self, models: Models, *, plain: bool) -> None:
         self._models, self._plain = models, plain
@@ -92,7 +97,8 @@ class NameWatcher:
                 state_dict = {real.get(plain_name(k), k): value for k, value in state_dict.items()}
             outcome = load(target, state_dict, *args, **kw)
             self._loads.note_load(dict(named(target)), state_dict, outcome.missing_keys, _caller())
-            if not self._started:  # Before it is sharded.
+            # Compare now, because the model may be sharded before the first step.
+            if not self._started:
                 self._loads.compare(dict(named(target)))
             return outcome
 
@@ -103,12 +109,13 @@ class NameWatcher:
         )
 
     def _read_file(self, read: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        for state in list(_state_dicts(found := read(*args, **kwargs))):
+        found = read(*args, **kwargs)
+        for state in list(_state_dicts(found)):
             self._offer(state, {})
         return found
 
     def _shown(self, tensors: dict[Any, Any]) -> dict[Any, Any]:
-        """`tensors` as the script is to see them."""
+        """Note any wrapper prefix in the keys, and remove it in place if plain names are wanted."""
         prefixes = (PREFIX.findall(key) for key in tensors if isinstance(key, str))
         if found := next(filter(None, prefixes), None):
             self._prefix, self._where = "".join(f"{part}." for part in found), _caller()
@@ -126,7 +133,7 @@ class NameWatcher:
         return self._shown(state)
 
     def look(self, step: OpenStep) -> None:
-        """At the start of a step."""
+        """Check the loads and the copies. Call this at the start of each step."""
         self._loads.settle()
         if not self._started:
             self._started = True
@@ -140,8 +147,11 @@ class NameWatcher:
 
     def state(self) -> Names:
         moved, still = 0, 0
-        for seen in (seen for seen in self._copies.values() if len(seen) > 1):
-            moved, still = moved + (len(set(seen)) > 1), still + (len(set(seen)) == 1)
+        for digests in self._copies.values():
+            if len(set(digests)) > 1:
+                moved += 1
+            elif len(digests) > 1:
+                still += 1
         loads = self._loads
         return Names(
             prefix=self._prefix,

@@ -1,4 +1,4 @@
-"""Parameters that nothing updates, and tensors that nothing initialised."""
+"""This module finds parameters that are never updated and tensors that were never initialised."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,11 @@ from ..model.models import Models, live, outermost_modules
 from ..recorder import OpenStep
 from .digest import digest
 
-_UNSET = 7 / 2**15  # bf16 and fp16 hold it exactly.
+_UNSET = 7 / 2**15  # This value marks uninitialised memory. bf16 and fp16 represent it exactly.
 
 
 def mark_empty_tensors() -> None:
-    """`to_empty` leaves whatever the memory held. Leave a value that can be recognised."""
+    """Make `to_empty` fill tensors with a recognisable value instead of arbitrary memory."""
 
     @patches.around(nn.Module, "to_empty", patches.Layer.CHANGE)
     def marking(to_empty: Any, self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -37,6 +37,7 @@ def _can_be_marked(tensor: Tensor) -> bool:
 
 
 def uninitialised(models: Models, parameters: Mapping[str, LocalParameter]) -> Iterator[str]:
+    """Yield the names of the tensors that still hold the value from `mark_empty_tensors`."""
     tensors = {name: one.weight for name, one in parameters.items()}
     for name, tensor in (tensors | models.buffers(saved_only=False)).items():
         if _can_be_marked(tensor) and tensor.numel() and bool((tensor == _UNSET).all()):
@@ -44,7 +45,7 @@ def uninitialised(models: Models, parameters: Mapping[str, LocalParameter]) -> I
 
 
 class NeverUpdated:
-    """A parameter that gets gradients, that no optimizer steps, and whose values stay the same."""
+    """This class finds parameters that get gradients, but are in no optimizer and never change."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -54,6 +55,7 @@ class NeverUpdated:
         self.stale = 0
 
     def look(self, step: OpenStep) -> None:
+        """Take a digest of each parameter that has a gradient and no optimizer."""
         if torch_private.in_backward():
             return
         known = {id(one.parameter): name for name, one in step.parameters.items()}
@@ -66,22 +68,29 @@ class NeverUpdated:
         alone = (p for p in live(nn.Parameter) if type(p) is nn.Parameter)
         others = {id(p): (f"one of shape {tuple(p.shape)} in no module", p) for p in alone}
         for key, (name, parameter) in (others | in_modules).items():
-            waits = parameter.is_leaf and parameter.requires_grad and parameter.grad is not None
-            if (waits or key in self._found) and not self._models.is_optimized(parameter):
+            has_gradient = (
+                parameter.is_leaf and parameter.requires_grad and parameter.grad is not None
+            )
+            if (has_gradient or key in self._found) and not self._models.is_optimized(parameter):
                 self._found[key] = name, parameter
                 self._digests[key].append(digest(parameter))
-        loose = [tensor for tensor in self._models.optimized() if id(tensor) not in in_modules]
-        self._master_weights |= {id(p): p.numel() for p in loose if p.grad is not None}
-        self.stale = sum(id(tensor) not in self._master_weights for tensor in loose)
+        outside_modules = [
+            tensor for tensor in self._models.optimized() if id(tensor) not in in_modules
+        ]
+        self._master_weights |= {id(p): p.numel() for p in outside_modules if p.grad is not None}
+        self.stale = sum(id(tensor) not in self._master_weights for tensor in outside_modules)
 
     def names(self) -> tuple[str, ...]:
+        """Return the names of the parameters that were never updated."""
         idle = [
             (name, parameter)
             for key, (name, parameter) in self._found.items()
             if not self._models.is_optimized(parameter)
             if len(seen := self._digests[key]) > 1 and seen[0] and len(set(seen)) == 1
         ]
-        # An optimizer may update float32 copies, by less than the model's own weights can show.
+        # An optimizer may update float32 master copies by less than the model's own weights can
+        # show. A parameter is not reported if it seems to have such a copy, alone or in a flat
+        # buffer.
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         copies, sizes = list(self._master_weights.values()), [p.numel() for _, p in idle]
         flat = any(sum(sizes) <= n * sum(copies) < 1.05 * sum(sizes) for n in (1, ranks))

@@ -1,1 +1,1 @@
-"""Finding the models that a rank trains, and their parameters under any wrapper."""
+"""This package finds the models that a rank trains, and their parameters under any wrapper."""

@@ -1,6 +1,6 @@
-"""Where each framework keeps a parameter on this rank, and which part of the whole that is.
+"""These adapters find where each framework keeps a parameter on this rank, and which shard it is.
 
-Nothing is gathered. The judge puts the shards together.
+Nothing is gathered here. The judge package puts the shards together.
 """
 
 import math
@@ -25,13 +25,15 @@ from . import structure
 class LocalParameter:
     """`weight` and `gradient()` share memory with the model, so writing to them changes it."""
 
-    parameter: Tensor  # What an optimizer is given.
+    parameter: Tensor  # This is the tensor that an optimizer is given.
     weight: Tensor
     layout: Layout
     gradient: Callable[[], Tensor | None]
-    gradient_layout: Layout | None = None  # If it differs from the weight's.
-    after_write: Callable[[], object] = lambda: None  # Updates the framework's other copies.
-    mesh: tuple[str, ...] = ()  # Such as ("dp 2", "tp 2").
+    # This is set only if it differs from the weight's layout.
+    gradient_layout: Layout | None = None
+    # Call this after writing to `weight`, to update the framework's other copies.
+    after_write: Callable[[], object] = lambda: None
+    mesh: tuple[str, ...] = ()  # An example is ("dp 2", "tp 2").
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def has_values(parameter: Tensor) -> bool:
-    """Not on the meta device, and not a gathered copy whose memory FSDP has freed."""
+    """Return False for a tensor on the meta device, or a gathered copy that FSDP has freed."""
     values = local(parameter)
     return not values.is_meta and (not values.numel() or values.untyped_storage().size() > 0)
 
@@ -49,6 +51,7 @@ def _ranks(group: Any) -> tuple[int, ...]:
 
 
 def _flat(shape: Any, start: int | None, numel: int | None, wrapper: Wrapper, group: Any) -> Layout:
+    """Return the layout of a shard that is one range of the flattened parameter."""
     indices = range(start, start + numel) if numel and start is not None else range(0)
     return Layout(tuple(shape), ((indices,),), True, wrapper, _ranks(group))
 
@@ -70,7 +73,7 @@ def plain(parameter: Tensor) -> LocalParameter:
 
 @cache
 def _indices(size: int, dimension: int, mesh: Any, placements: Any) -> tuple[range, ...]:
-    """Which indices of one dimension this rank holds, found by sharding the indices themselves."""
+    """Return the indices that this rank holds in one dimension, by sharding the indices."""
     own = [p if getattr(p, "dim", None) == dimension else Replicate() for p in placements]
     every = torch.arange(size).view(*[1] * dimension, size)
     runs: list[range] = []
@@ -95,26 +98,28 @@ def _dtensor(parameter: Tensor, spec: Any) -> LocalParameter:
 def _megatron(parameter: Any) -> LocalParameter:
     from megatron.core.parallel_state import get_tensor_model_parallel_group
 
-    group, cut = get_tensor_model_parallel_group(), parameter.partition_dim
+    group, split_dim = get_tensor_model_parallel_group(), parameter.partition_dim
     shape, shard = list(parameter.shape), [(range(size),) for size in parameter.shape]
-    stride = getattr(parameter, "partition_stride", 1)  # As for a fused gate and up projection.
-    size = shape[cut] // stride
+    # The stride is above 1 for fused layers, such as a gate and an up projection.
+    stride = getattr(parameter, "partition_stride", 1)
+    size = shape[split_dim] // stride
     starts = ((piece * group.size() + group.rank()) * size for piece in range(stride))
-    shard[cut] = tuple(range(start, start + size) for start in starts)  # type: ignore[assignment]
-    shape[cut] *= group.size()
+    shard[split_dim] = tuple(range(start, start + size) for start in starts)  # type: ignore[assignment]
+    shape[split_dim] *= group.size()
     layout = Layout(tuple(shape), tuple(shard), False, "Megatron", _ranks(group))
     return replace(plain(parameter), layout=layout, mesh=(f"tp {group.size()}",))
 
 
 def _zero3(parameter: Any) -> LocalParameter:
-    """The weight is the optimizer's float32 copy. The last rank's shard is padded."""
+    """Adapt a ZeRO-3 parameter, whose weight is the optimizer's float32 copy.
+
+    The padding at the end of the last rank's shard is left out.
+    """
     from deepspeed.utils import safe_get_local_grad
 
-    group, shard, optimizer = (
-        parameter.ds_process_group,
-        parameter.ds_tensor,
-        parameter._z3_optimizer,
-    )
+    group = parameter.ds_process_group
+    shard = parameter.ds_tensor
+    optimizer = parameter._z3_optimizer
     start = dist.get_rank(group) * shard.numel()
     numel = max(0, min(shard.numel(), parameter.ds_numel - start))
     layout = _flat(parameter.ds_shape, start, numel, "DeepSpeed", group)
@@ -124,7 +129,7 @@ def _zero3(parameter: Any) -> LocalParameter:
 
     def after_write() -> None:
         shard.copy_(weight)
-        parameter.partition()  # Drops a gathered copy, which small parameters keep.
+        parameter.partition()  # This drops the gathered copy that a small parameter keeps.
 
     def gradient() -> Tensor:
         return safe_get_local_grad(parameter)[:numel]
@@ -133,7 +138,10 @@ def _zero3(parameter: Any) -> LocalParameter:
 
 
 def _zero1_or_2(parameter: Any) -> LocalParameter:
-    """Every rank has the whole weight, and the gradient of the fragment that it updates."""
+    """Adapt a ZeRO-1 or ZeRO-2 parameter.
+
+    Every rank has the whole weight, but only the gradient of the fragment that it updates.
+    """
     mapping, group = parameter._hp_mapping, parameter._dp_group
     layout = Layout(tuple(parameter.shape), wrapper="DeepSpeed", group=_ranks(group))
     found = replace(plain(parameter), layout=layout)
@@ -154,7 +162,7 @@ def _zero1_or_2(parameter: Any) -> LocalParameter:
 
 
 def _fsdp1(fsdp: Any) -> Iterator[tuple[Any, LocalParameter]]:
-    """Each original parameter of one wrapper, with where it was: its module and attribute."""
+    """Yield each original parameter of one wrapper, with the module and attribute it came from."""
     if (flat := fsdp._flat_param) is None:
         return
     for index, (origin, shard) in enumerate(
@@ -162,11 +170,9 @@ def _fsdp1(fsdp: Any) -> Iterator[tuple[Any, LocalParameter]]:
     ):
         numel, offset = shard.numel_in_shard or 0, shard.offset_in_shard or 0
         start, group = shard.intra_param_start_idx, fsdp.process_group
-        layout, part = (
-            _flat(flat._shapes[index], start, numel, "FSDP", group),
-            slice(offset, offset + numel),
-        )
-        if flat._params:  # use_orig_params
+        layout = _flat(flat._shapes[index], start, numel, "FSDP", group)
+        part = slice(offset, offset + numel)
+        if flat._params:  # The wrapper was made with use_orig_params=True.
             yield origin, replace(plain(flat._params[index]), layout=layout)
             continue
 
@@ -177,6 +183,7 @@ def _fsdp1(fsdp: Any) -> Iterator[tuple[Any, LocalParameter]]:
 
 
 def by_kind(parameter: Tensor) -> LocalParameter:
+    """Choose the adapter for a parameter from the attributes that its framework put on it."""
     if hasattr(parameter, "ds_id"):
         return _zero3(parameter)
     if hasattr(parameter, "_hp_mapping"):
@@ -189,7 +196,7 @@ def by_kind(parameter: Tensor) -> LocalParameter:
 
 
 def _normalized(found: LocalParameter) -> LocalParameter:
-    """A shard that is everything is no shard, and neither is one that its layout does not fit."""
+    """Treat a weight as unsharded if it is the whole parameter, or does not fit its layout."""
     layout, numel = found.layout, found.weight.numel()
     if numel == math.prod(layout.shape):
         return replace(found, layout=replace(layout, shard=(), flat=False))
@@ -197,7 +204,7 @@ def _normalized(found: LocalParameter) -> LocalParameter:
 
 
 def local_parameters(model: nn.Module) -> dict[str, LocalParameter]:
-    """By name in the plain model."""
+    """Return this rank's part of each parameter, by its name in the plain model."""
     prefixes = {id(module): prefix for prefix, module in structure.plain_modules(model)}
     in_fsdp1 = {
         prefixes[id(origin.module)] + origin.param_name: found
@@ -214,7 +221,7 @@ def local_parameters(model: nn.Module) -> dict[str, LocalParameter]:
 
 
 def data_parallel_ranks(model: nn.Module) -> set[int]:
-    """The ranks over which a wrapper in `model` averages this rank's gradients."""
+    """Return the ranks over which a wrapper in `model` averages this rank's gradients."""
     found: set[int] = set()
     module: Any
     for module in model.modules():
@@ -224,13 +231,13 @@ def data_parallel_ranks(model: nn.Module) -> set[int]:
             state = vars(module._get_fsdp_state())
             for group in state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")]):
                 found |= set(group.mesh_info.mesh.mesh.flatten().tolist() if group else ())
-        elif group := vars(module).get("data_parallel_group"):  # DeepSpeed's engine.
+        elif group := vars(module).get("data_parallel_group"):  # This module is DeepSpeed's engine.
             found |= set(_ranks(group) if isinstance(group, dist.ProcessGroup) else ())
     return found
 
 
 def wrapper_layouts(model: nn.Module) -> dict[int, dict[str, Any]]:
-    """What the wrappers in `model` add to the layout of each whole parameter, by its id."""
+    """Map the id of each unsharded parameter to the `Layout` fields that its wrapper implies."""
     found: dict[int, dict[str, Any]] = {}
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         found = {id(parameter): {"wrapper": "DTensor"} for parameter in model.parameters()}

@@ -1,4 +1,4 @@
-"""The models that a rank trains, and their tensors by name."""
+"""This module finds the models that a rank trains, and names their tensors."""
 
 import gc
 import sys
@@ -17,11 +17,12 @@ T = TypeVar("T")
 
 
 def live(kind: type[T]) -> list[T]:
+    """Return every instance of `kind` that the garbage collector tracks and has not frozen."""
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
 def live_modules() -> list[nn.Module]:
-    """Every module in this process, except those that the compiler made."""
+    """Return every module in this process, except those that the compiler made."""
     return [
         module
         for module in live(nn.Module)
@@ -38,17 +39,17 @@ def outermost_modules() -> list[nn.Module]:
 
 
 def _pipeline_stages() -> dict[int, int]:
-    """The stage of each parameter that torch.distributed.pipelining runs, by the parameter's id."""
+    """Map the id of each parameter that torch.distributed.pipelining runs to its stage."""
     pipelining = sys.modules.get("torch.distributed.pipelining")
     stages: list[Any] = live(pipelining.PipelineStage.__base__) if pipelining else []
     return {id(p): stage.stage_index for stage in stages for p in stage.submod.parameters()}
 
 
-def _around(root: nn.Module, wanted: set[int]) -> tuple[bool, nn.Module]:
-    """Whether `root` lacks DDP and FSDP, and the module in it that names count from.
+def _naming_root(root: nn.Module, wanted: set[int]) -> tuple[bool, nn.Module]:
+    """Return whether no DDP or FSDP wrapper was found, and the module that names start from.
 
-    That is the wrapper, if there is one: a module that holds it, such as an EMA, may exist on only
-    one rank.
+    Names start from the wrapper if it holds the wanted parameters, because a module around it, such
+    as an EMA, may exist on only one rank. Otherwise they start from `root`.
     """
     held = wanted & set(map(id, root.parameters()))
     for module in filter(structure.wrapped_under, root.modules()):
@@ -59,15 +60,22 @@ def _around(root: nn.Module, wanted: set[int]) -> tuple[bool, nn.Module]:
 
 
 class Models:
-    """`roots` are outermost modules. A recipe names its own, and a script's are searched for."""
+    """This class keeps the outermost modules that a rank trains, in `roots`.
+
+    A recipe says which modules those are. For a script, `find` searches for them.
+    """
 
     def __init__(self) -> None:
-        gc.freeze()  # What torch has imported need not be searched.
+        # This keeps the objects that exist so far, such as torch's own, out of later searches.
+        gc.freeze()
         self.roots: list[nn.Module] = []
-        self._optimized: dict[int, Tensor] = {}  # What the optimizers hold, by id.
-        self._stepped: dict[int, Tensor] = {}  # Those, and others whose modules are known already.
-        self._names: dict[int, str] = {}  # Of those.
-        self._suffixes: dict[int, str] = {}  # For a root whose names clash with an earlier one's.
+        # These are the tensors that were passed to `find`, by id.
+        self._optimized: dict[int, Tensor] = {}
+        # This has the same tensors, and also those passed only to `note_stepped`.
+        self._stepped: dict[int, Tensor] = {}
+        self._names: dict[int, str] = {}  # These are the names of the tensors in `_optimized`.
+        # A root gets a suffix if its names clash with those of an earlier root.
+        self._suffixes: dict[int, str] = {}
 
     def find(self, parameters: list[Tensor]) -> None:
         """Add the outermost modules that hold any of `parameters`."""
@@ -81,14 +89,20 @@ class Models:
         holders = {}
         for outermost in outermost_modules():
             if held := [new[id(p)] for p in outermost.parameters() if id(p) in wanted]:
-                bare, root = _around(outermost, wanted)
-                holders[root] = min(held), bare, -len(list(root.modules())), structure.nesting(root)
+                is_unwrapped, root = _naming_root(outermost, wanted)
+                holders[root] = (
+                    min(held),
+                    is_unwrapped,
+                    -len(list(root.modules())),
+                    structure.nesting(root),
+                )
         self.roots += sorted(holders, key=holders.__getitem__)
 
     def note_stepped(self, parameters: list[Tensor]) -> None:
         self._stepped |= {id(parameter): parameter for parameter in parameters}
 
     def parameters(self) -> dict[str, LocalParameter]:
+        """Return this rank's parameters by name, including optimized tensors in no module."""
         found: dict[str, LocalParameter] = {}
         wrappers: dict[int, dict[str, Any]] = {}
         for root in self.roots:
@@ -115,14 +129,14 @@ class Models:
         return found
 
     def is_optimized(self, tensor: Tensor) -> bool:
-        """Whether an optimizer that has stepped holds it."""
+        """Return whether `tensor` belongs to an optimizer that has stepped."""
         return id(tensor) in self._stepped
 
     def optimized(self) -> list[Tensor]:
         return list(self._stepped.values())
 
     def named_modules(self) -> dict[str, nn.Module]:
-        """By their names in the plain model, which is itself the empty name."""
+        """Return the modules by their names in the plain model. The model's own name is empty."""
         found: dict[int, tuple[str, nn.Module]] = {}
         for root in self.roots:
             for prefix, module in structure.plain_modules(root):

@@ -1,4 +1,4 @@
-"""Which stack a script trains with, and where its models repeat a block."""
+"""This module detects a script's framework or wrapper, and the blocks that its models repeat."""
 
 import itertools
 import sys
@@ -28,7 +28,7 @@ def _is_in_use(module: str, name: str) -> bool:
 
 
 def find_stack(roots: list[nn.Module]) -> Stack:
-    """The outermost framework, or else the wrapper."""
+    """Return the outermost framework in use, or the kind of parallelism if there is none."""
     modules = [module for root in roots for module in root.modules()]
     names = {name for module in modules for name in class_names(module)}
     if _is_in_use("transformers.trainer", "Trainer"):
@@ -52,7 +52,7 @@ def find_stack(roots: list[nn.Module]) -> Stack:
 
 
 def child_path(parent: nn.Module, name: str) -> str:
-    """What to write after `parent` to get its child."""
+    """Return the source text to append to an expression for `parent` to get its child."""
     if name == "_orig_mod":
         return ""
     if name.isidentifier():
@@ -61,22 +61,28 @@ def child_path(parent: nn.Module, name: str) -> str:
     return f"[{name}]" if listed else f".get_submodule({name!r})"
 
 
-def _kind(module: nn.Module) -> str:
-    """Its own class, under any wrapper or FSDP2's subclass. Empty if it cannot be a block."""
+def _block_class(module: nn.Module) -> str:
+    """Return the module's class name under any wrapper, or an empty string if it is no block.
+
+    A built-in leaf layer, a container and a module without parameters cannot be blocks.
+    """
     while inner := structure.wrapped_under(module):
         module = getattr(module, inner)
     own = type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
     single = own.__module__.startswith("torch.nn.") and not any(module.children())
-    single |= isinstance(module, nn.ModuleList | nn.ModuleDict)  # Never called.
+    single |= isinstance(module, nn.ModuleList | nn.ModuleDict)  # These are never called.
     return "" if single or next(module.parameters(), None) is None else own.__name__
 
 
 def repeated_blocks(module: nn.Module, path: str) -> Iterator[tuple[str, str, int]]:
-    """The outermost runs of like modules: an expression for each, their class and their number."""
+    """Yield the outermost sequences of modules that have the same class.
+
+    Each item has an expression for the sequence, the class name and the number of modules.
+    """
     children, taken = list(module.named_children()), set[int]()
     if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
         values = f"{path}.values()" if isinstance(module, nn.ModuleDict) else path
-        kinds = ["" if child is None else _kind(child) for child in module._modules.values()]
+        kinds = ["" if child is None else _block_class(child) for child in module._modules.values()]
         for kind, run in itertools.groupby(range(len(kinds)), key=kinds.__getitem__):
             if kind and len(indices := list(run)) > 1:
                 part = f"list({values})[{indices[0]}:{indices[-1] + 1}]"

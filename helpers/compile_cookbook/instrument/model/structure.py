@@ -1,4 +1,4 @@
-"""Looking through wrappers: the real nesting, and the names that the plain model gives things."""
+"""This module looks through wrappers, to describe their nesting and find names without prefixes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ from ...core.torch_private import (
 
 
 def wrapped_under(module: nn.Module) -> str | None:
-    """The child that `module` merely wraps. A user's own child called `module` is not one."""
+    """Return the attribute in which a known wrapper keeps its module, or None for other classes.
+
+    The class decides this, so a user's module with a child called `module` is not a wrapper.
+    """
     names = (base.__name__ for base in type(module).__mro__)
     return next((WRAPPED_UNDER[name] for name in names if name in WRAPPED_UNDER), None)
 
@@ -31,16 +34,17 @@ def _unwrapped(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Mo
 
 
 def plain_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Each module that is not a wrapper, with the prefix of its names in the plain model."""
+    """Return each module that is not a wrapper, with the prefix of its names in the plain model."""
     found = list(_unwrapped(module))
     root = next((prefix for prefix, inside in found if is_plain(inside)), "")
     return [(prefix.removeprefix(root), inside) for prefix, inside in found]
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
-    """By plain name. A tied parameter appears once, as in `named_parameters`.
+    """Return the parameters by their names in the plain model.
 
-    It has that name on every pipeline stage, even one that holds it only under another.
+    A tied parameter appears once, as in `named_parameters`. It has the same name on every pipeline
+    stage, even on a stage that holds it only under its other name.
     """
     found: dict[int, tuple[str, Tensor]] = {}
     tied: dict[str, str] = {}
@@ -65,6 +69,7 @@ def buffers(model: nn.Module, *, saved_only: bool = False) -> dict[str, Tensor]:
 
 
 def _is_marked(module: nn.Module) -> bool:
+    """Return whether the module is a wrapper, is sharded by FSDP2 or is compiled in place."""
     # fully_shard adds no wrapper. It changes the module's class, to FSDPBlock for example.
     changed = isinstance(module, FSDPModule) or is_compiled_in_place(module)
     return changed or bool(wrapped_under(module))
@@ -79,7 +84,7 @@ def _marked_inside(module: nn.Module) -> Iterator[str]:
 
 
 def nesting(module: nn.Module) -> str:
-    """Such as `DistributedDataParallel(Transformer[4 × Block.compile()])`."""
+    """Describe the wrappers, as in `DistributedDataParallel(Transformer[4 × Block.compile()])`."""
     text = type(module).__name__
     if inner := wrapped_under(module):
         text += f"({nesting(getattr(module, inner))})"
