@@ -29,16 +29,16 @@ from .protocol import LaunchDirectory, Outcome, Request
 from .starting import Children
 from .watch.command import CommandLaunch
 from .watch.framework import FrameworkLaunch
-from .watch.loop import watch
+from .watch.loop import Watched, watch
 from .watch.own_ranks import OwnLaunch
 
 
 class ClientGone(Exception):
-    pass
+    """The process that started this agent has died, or has closed the agent's input."""
 
 
 def _has_no_children() -> bool:
-    """This also reaps those that have ended."""
+    """Reap the children that have ended, and return whether none is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -57,7 +57,9 @@ class Agent:
         self._parent, self._can_fork = parent, can_fork
 
     def _wait_for_input(self, seconds: float) -> str | None:
-        # The pipe alone is not proof of life: a process that the client forked holds it open too.
+        """Return the client's next line, or None if none arrives within `seconds`."""
+        # An open pipe does not prove that the client is alive, because a process that the client
+        # forked holds the pipe open too.
         if os.getppid() != self._parent:
             raise ClientGone
         if not select.select([sys.stdin], [], [], seconds)[0]:
@@ -71,19 +73,25 @@ class Agent:
         children.note_exits()
 
     def _start_and_watch(self, directory: LaunchDirectory, request: Request) -> None:
+        """Start the command, the framework's launcher or this agent's ranks, and watch them."""
         if request.layer:
             request.layer.enter()
         directory.put("started", os.getpid())
-        ranks = [] if request.command else [0] if request.hosted else request.ranks_of_agent(0)
-        own = directory.launcher if request.hosted else directory
-        children = Children(own, request, ranks, fork=self._can_fork)
-        kind = (
-            CommandLaunch if request.command else FrameworkLaunch if request.hosted else OwnLaunch
-        )
+        launch_type: type[Watched]
+        ranks: list[int]
+        if request.command:  # CommandLaunch runs the command, which starts its own ranks.
+            launch_type, ranks = CommandLaunch, []
+        elif request.hosted:  # The only child is the process that runs the framework's launcher.
+            launch_type, ranks = FrameworkLaunch, [0]
+        else:
+            launch_type, ranks = OwnLaunch, request.ranks_of_agent(0)
+        children_directory = directory.launcher if request.hosted else directory
+        children = Children(children_directory, request, ranks, fork=self._can_fork)
         pause = partial(self._pause, request, children)
-        directory.put("ending", watch(kind(directory, request), pause))
+        directory.put("ending", watch(launch_type(directory, request), pause))
 
     def _start_second_share(self, directory: LaunchDirectory, request: Request) -> None:
+        """Start the ranks that have the second hash seed, and wait until the launch has ended."""
         while not directory.has("started"):
             if directory.has("outcome"):
                 return
@@ -95,7 +103,7 @@ class Agent:
             self._pause(request, children)
 
     def _in_a_child(self, work: Callable[["Agent"], None], poll_seconds: float) -> None:
-        """A process can never leave a sandbox again, so the agent itself must not enter one."""
+        """Do `work` in a forked child, because a process can never leave a sandbox again."""
         agent = Agent(os.getpid(), self._can_fork)
         if (child := os.fork()) == 0:
             try:
@@ -116,14 +124,18 @@ class Agent:
         start = Agent._start_second_share if is_second else Agent._start_and_watch
         try:
             if request.layer:
-                self._in_a_child(lambda own: start(own, directory, request), request.poll_seconds)
+                self._in_a_child(
+                    lambda agent: start(agent, directory, request), request.poll_seconds
+                )
             else:
                 start(self, directory, request)
         finally:
             _end_all_descendants()
         if is_second:
             directory.put("second_agent_done", None)
-        elif directory.has("stop") and not directory.has("ending"):  # It could not be contained.
+        # A process asked to stop, and the child that watched the launch ended without a report.
+        # This happens when the sandbox could not be entered.
+        elif directory.has("stop") and not directory.has("ending"):
             directory.put("outcome", Outcome())
         else:
             directory.put("outcome", directory.get("ending"))
@@ -145,6 +157,12 @@ def _preload(modules: tuple[str, ...]) -> None:
 
 
 def start(client_pid: str, owner: str, kind: str, *modules: str) -> None:
+    """Serve launches until the client goes away. This is the entry point of an agent.
+
+    If `kind` is "preload", the agent imports torch and `modules`, and its ranks are forks that
+    inherit them. Otherwise each rank is a new interpreter. The scratch directories of `owner` are
+    removed at the end.
+    """
     adopt_orphans()
     if kind == "preload":
         gc.disable()

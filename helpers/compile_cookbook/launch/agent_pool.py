@@ -1,4 +1,4 @@
-"""The caller's agents. An agent takes seconds to import torch, so idle ones are kept for later."""
+"""A pool of agent processes. An agent takes seconds to import torch, so idle ones are reused."""
 
 import atexit
 import json
@@ -18,13 +18,13 @@ from ..core.system.interrupts import uninterrupted
 from .processes import stop_descendants
 from .protocol import python_code
 
-_MOST_IDLE = 6  # Each environment, framework and hash seed needs an agent of its own.
+_MAX_IDLE = 6  # Each environment, framework and hash seed needs an agent of its own.
 
 
 class AgentProcess:
     def __init__(self, environment: dict[str, str], arguments: list[str]) -> None:
         self.environment, self.arguments = environment, arguments
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the agent
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 - `stop` closes it.
         client = str(os.getpid()), scratch.owner()
         self.process = subprocess.Popen(
             [sys.executable, "-Pc", python_code(f"{__package__}.agent"), *client, *arguments],
@@ -32,22 +32,27 @@ class AgentProcess:
             stdout=self.log,
             stderr=self.log,
             env=environment,
-            start_new_session=True,  # Out of reach of a SIGKILL to the kernel's process group.
+            # The agent must survive a SIGKILL to the process group of a notebook's kernel.
+            start_new_session=True,
         )
 
     def send(self, launch: Path, *, is_second: bool) -> None:
         assert self.process.stdin is not None
-        with suppress(BrokenPipeError):  # The wait that follows reports a dead agent.
+        with suppress(BrokenPipeError):  # If the agent has died, `Running.poll` reports that.
             line = json.dumps([str(launch), is_second]) + "\n"
             os.write(self.process.stdin.fileno(), line.encode())
 
     def last_words(self) -> str:
+        """Return the end of the agent's output, for an error message."""
         self.log.seek(0)
         return self.log.read().decode(errors="replace")[-2000:]
 
     @uninterrupted()
     def stop(self) -> None:
-        """The agent keeps running until the end, so it cleans up if this process is killed."""
+        """End the agent and every process that it started.
+
+        The agent is killed last, so that it can still clean up if this process dies meanwhile.
+        """
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 stop_descendants(psutil.Process(self.process.pid))
@@ -71,11 +76,14 @@ def stop_idle_agents() -> None:
 
 
 def acquire(arguments: list[str], environment: dict[str, str]) -> AgentProcess:
-    """An agent that started under today's environment, since torch reads much of it at import."""
+    """Take an idle agent with these arguments and this environment, or start a new one.
+
+    The environment must be the same because torch reads many variables only when it is imported.
+    """
     with _idle_lock:
-        for agent in [
-            one for one in _idle if (one.environment, one.arguments) == (environment, arguments)
-        ]:
+        wanted = environment, arguments
+        matching = [agent for agent in _idle if (agent.environment, agent.arguments) == wanted]
+        for agent in matching:
             _idle.remove(agent)
             if agent.process.poll() is None:
                 return agent
@@ -84,7 +92,8 @@ def acquire(arguments: list[str], environment: dict[str, str]) -> AgentProcess:
 
 
 def release(agent: AgentProcess) -> None:
+    """Keep `agent` for a later launch. If the pool is full, its oldest agent is stopped."""
     with _idle_lock:
         _idle.append(agent)
-        while len(_idle) > _MOST_IDLE:
+        while len(_idle) > _MAX_IDLE:
             _idle.pop(0).stop()

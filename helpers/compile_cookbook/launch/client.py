@@ -1,4 +1,4 @@
-"""The caller's side of a launch."""
+"""The caller's side of a launch, which hands the work to agents and waits for the outcome."""
 
 import sys
 import tempfile
@@ -25,7 +25,8 @@ from .in_rank.worker import Worker
 from .protocol import HASH_SEEDS, Command, LaunchDirectory, Outcome, Request
 from .task import Task
 
-# How long past a run's time limit the agent may take: it imports torch before the clock starts.
+# The agent gets this many seconds beyond a run's time limit, because it has to import torch before
+# the run's clock starts.
 _AGENT_GRACE = 300.0
 _LOG_LIMIT = 10_000_000
 
@@ -40,9 +41,10 @@ def _read_log(path: Path) -> str:
 
 
 def _portable(failure: Failure) -> Failure:
+    """Shorten the paths in a failure, and record which line of the user's code it came from."""
     where = users_line(failure.story, innermost_first=not failure.exception)
-    summary, story = portable(failure.summary), portable(failure.story)
-    return replace(failure, summary=summary, story=story, where=where)
+    summary, traceback = portable(failure.summary), portable(failure.story)
+    return replace(failure, summary=summary, story=traceback, where=where)
 
 
 class Running:
@@ -55,7 +57,8 @@ class Running:
         request: Request,
         store: object = None,
     ) -> None:
-        self._store = store  # The ranks' rendezvous, which lives as long as this object.
+        # The ranks meet at this TCPStore, so it must stay alive while they run.
+        self._store = store
         self._agents, self._directory, self._request = agents, directory, request
         self._deadline = time.monotonic() + request.timeout + _AGENT_GRACE
         directory.put("request", replace(request, agents=len(agents)))
@@ -68,9 +71,10 @@ class Running:
             agent.stop()
 
     def poll(self) -> Outcome | None:
-        """How the launch ended, or None while it runs."""
+        """Return how the launch ended, or None if it is still running."""
         directory, ranks = self._directory, range(self._request.world_size)
-        if not all(map(directory.has, ("outcome", "second_agent_done")[: len(self._agents)])):
+        awaited = ["outcome"] if len(self._agents) == 1 else ["outcome", "second_agent_done"]
+        if not all(map(directory.has, awaited)):
             for agent in self._agents:
                 if agent.process.poll() is not None or time.monotonic() > self._deadline:
                     raise RuntimeError(
@@ -102,13 +106,16 @@ class Running:
 
 
 class Launcher:
-    """Launches that share one scratch directory, which is removed on leaving the `with` block.
+    """Starts launches that share a scratch directory, which is removed after the `with` block.
 
-    Ranks are forked from an agent that has imported torch and the modules in `preload`, and done
-    nothing else. If those imports start CUDA, or with `new_interpreters`, each rank is a new Python
-    process. With `two_hash_seeds`, the ranks do not all iterate over a set in the same order.
-    `remote` is for ranks on an existing Ray cluster. `within` holds the scratch directory.
-    `library` is the sandbox's, which the agent must have loaded to run anything in a `Layer`.
+    Ranks are forked from an agent that has imported torch and the modules in `preload`, and has
+    done nothing else. If those imports start CUDA, or with `new_interpreters`, each rank is a new
+    Python process. With `two_hash_seeds`, the ranks do not all iterate over a set in the same
+    order.
+
+    Set `remote` if the ranks run on an existing Ray cluster. The scratch directory is created in
+    `within`. `library` is the sandbox's shared library, which the agent must have loaded in order
+    to run anything in a `Layer`.
     """
 
     def __init__(
@@ -169,7 +176,7 @@ class Launcher:
         on_status: Callable[[str], None] = lambda text: None,
         **options: Any,
     ) -> Outcome:
-        """`start`, and wait for the outcome."""
+        """Call `start`, and wait for the outcome."""
         return self.start(function, world_size, **options).wait(on_status)
 
     def run_command(
@@ -181,7 +188,10 @@ class Launcher:
         on_status: Callable[[str], None],
         layer: Layer,
     ) -> Outcome:
-        """Its ranks must find their own way to `directory`."""
+        """Run a command that starts its own ranks, and wait for the outcome.
+
+        The caller must set up the command's environment so that its ranks report to `directory`.
+        """
         timeout = deadline - time.time()
         request = Request(0, 0, timeout, 1, deadline=deadline, command=command, layer=layer)
         return Running(self._agents(1, fork=False), directory, request).wait(on_status)
@@ -196,15 +206,16 @@ class Launcher:
         threads: int,
         on_status: Callable[[str], None],
     ) -> Outcome:
-        """Call `start` in a new process, for a framework to call `function(scratch)` on its ranks.
+        """Run `function(scratch)` on ranks that are started by a framework's launcher.
 
-        Without a `ray_address` it is cut off from the network, where the machine allows that.
+        `start` is called in a new process, and must run that launcher. Unless the settings have a
+        `ray_address`, the process is cut off from the network, if the machine allows that.
         """
         directory, deadline = self._directory(function), time.time() + timeout
         worker = Worker(self.scratch, directory.path.name, deadline, threads)
-        own = directory.launcher
-        own.path.mkdir()
-        own.put("task", Task.of(partial(host, Task.of(start), worker, settings)))
+        launcher_files = directory.launcher
+        launcher_files.path.mkdir()
+        launcher_files.put("task", Task.of(partial(host, Task.of(start), worker, settings)))
         request = Request(settings.world_size, 0, timeout, threads, hosted=True, deadline=deadline)
         if self._use_gpus and not self._remote:
             # A framework takes every GPU that it sees: one rank of Trainer would use DataParallel.
@@ -213,8 +224,10 @@ class Launcher:
         # A framework may count the GPUs as it is imported, before some of them are hidden from it.
         agents = self._agents(1, fork=self._fork and not self._use_gpus)
         outcome = Running(agents, directory, request).wait(on_status)
-        outcome.launcher_log = _read_log(own.file("log", 0))
-        outcome.exposed = own.has("value", 0) and cloudpickle.loads(own.get("value", 0))
+        outcome.launcher_log = _read_log(launcher_files.file("log", 0))
+        outcome.exposed = launcher_files.has("value", 0) and cloudpickle.loads(
+            launcher_files.get("value", 0)
+        )
         return outcome
 
     def new_directory(self) -> LaunchDirectory:
@@ -228,6 +241,7 @@ class Launcher:
         return directory
 
     def _agents(self, world_size: int, *, fork: bool) -> list[AgentProcess]:
+        """Take the agents for a launch from the pool. Forked ranks need one for each hash seed."""
         environment = for_ranks(use_gpus=self._use_gpus, remote=self._remote)
         if self.library:
             libraries = [environment.get("LD_PRELOAD"), str(self.library)]

@@ -1,5 +1,8 @@
-"""Whether CUDA really starts. torch counts GPUs through the driver's management library, which
-also answers when the driver is too old for this torch, or the GPU is taken or unsupported."""
+"""Finding out whether CUDA really starts.
+
+torch counts GPUs through the driver's management library (NVML). That library also answers when the
+driver is too old for this torch, or when the GPU is taken or unsupported.
+"""
 
 import ctypes
 import os
@@ -11,20 +14,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
-_SECONDS = 120
+_PROBE_TIMEOUT_SECONDS = 120
 _PROBE = """
 import torch
 assert (torch.ones(1, device="cuda") + 1).item() == 2
 gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
 print(min(gpu.total_memory for gpu in gpus))
 """
+# This is the oldest driver that each major version of CUDA runs on:
 # https://docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
-_LEAST_DRIVER = {"12": 525, "13": 580}
+_MINIMUM_DRIVER = {"12": 525, "13": 580}
 
 
 @dataclass(frozen=True)
 class Probe:
-    memory: int = 0  # Of the smallest GPU, in bytes.
+    memory: int = 0  # The memory of the smallest GPU, in bytes.
     problem: str | None = None
 
 
@@ -35,12 +39,16 @@ def probe() -> Probe:
 
 @cache
 def _probe(visible: str | None) -> Probe:
+    """The argument is only the key of the cache. The probe reads CUDA_VISIBLE_DEVICES itself."""
     try:
         done = subprocess.run(
-            [sys.executable, "-Pc", _PROBE], capture_output=True, text=True, timeout=_SECONDS
+            [sys.executable, "-Pc", _PROBE],
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return Probe(problem=f"a first kernel did not finish in {_SECONDS} s")
+        return Probe(problem=f"a first kernel did not finish in {_PROBE_TIMEOUT_SECONDS} s")
     if done.returncode == 0:
         return Probe(memory=int(done.stdout.split()[-1]))
     errors = [line for line in done.stderr.splitlines() if "Error: " in line]
@@ -64,7 +72,7 @@ def not_started_by_imports() -> Iterator[None]:
 
 
 def has_started() -> bool:
-    """Whether this process has initialised a GPU's driver. Its forks could then not use CUDA."""
+    """Return whether this process has initialised CUDA. If so, its forks cannot use CUDA."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
@@ -85,16 +93,16 @@ def driver_version() -> str | None:
 
 
 def fix() -> str:
-    """What to do when there are GPUs and CUDA does not start."""
+    """Return advice for a user whose machine has GPUs on which CUDA does not start."""
     import torch
 
     built, driver = torch.version.cuda, driver_version()
     if not built:
         return "This torch was built without CUDA. Install one that has it."
-    least = _LEAST_DRIVER.get(built.partition(".")[0])
-    if least and not (driver and int(driver.partition(".")[0]) >= least):
+    minimum = _MINIMUM_DRIVER.get(built.partition(".")[0])
+    if minimum and not (driver and int(driver.partition(".")[0]) >= minimum):
         return (
-            f"This torch is built for CUDA {built}, which needs driver {least} or newer, and the "
+            f"This torch is built for CUDA {built}, which needs driver {minimum} or newer, and the "
             f"driver is {driver or 'unknown'}. Update it, or install a torch for an older CUDA."
         )
     return (

@@ -1,4 +1,4 @@
-"""What this machine has, and whether it can carry a request."""
+"""The cores, memory and GPUs of this machine, and whether they are enough for a request."""
 
 import os
 import platform
@@ -18,7 +18,8 @@ from ..core.errors import UsageError
 from ..core.settings import Settings
 from . import cuda
 
-_RANK_BYTES = 600 * 2**20  # A rank that has imported torch and compiled a small model.
+# A rank uses about this much memory once it has imported torch and compiled a small model.
+_RANK_BYTES = 600 * 2**20
 _RANKS_PER_CORE = 8
 
 
@@ -30,7 +31,8 @@ class Machine:
     has_nccl: bool
     cpp_compiler: str | None
     gpu_memory: int = 0
-    cuda_problem: str | None = None  # Why GPUs that the driver lists are not counted.
+    # If the driver lists GPUs on which CUDA does not start, this says why, and `gpus` is 0.
+    cuda_problem: str | None = None
 
     @classmethod
     def detect(cls) -> "Machine":
@@ -49,6 +51,7 @@ class Machine:
         )
 
     def require_carry(self, ranks: int) -> None:
+        """Raise UsageError if this machine has too few cores or too little memory for `ranks`."""
         most = max(1, min(self.cores * _RANKS_PER_CORE, self.free_memory // _RANK_BYTES))
         if ranks > most:
             raise UsageError(
@@ -57,7 +60,7 @@ class Machine:
             )
 
     def place(self, settings: Settings) -> Settings:
-        """`settings` with `auto` decided, or a UsageError if they cannot run here."""
+        """Replace each `auto` in `settings`. Raise UsageError if they cannot run here."""
         ranks, asked = settings.world_size, settings.dist_backend
         self.require_carry(ranks)
         device = settings.device
@@ -87,15 +90,17 @@ class Machine:
         return replace(settings, device=device, dist_backend=chosen)
 
     def require_room(self, settings: Settings, model_bytes: int) -> None:
-        """Refuse a model whose replicas would not fit in memory, or whose record not on disk."""
-        rank_bytes = _RANK_BYTES + 5 * model_bytes  # Weights, gradients, buckets, two moments.
+        """Raise UsageError if the replicas do not fit in memory, or the recorded steps on disk."""
+        # A rank holds the weights, the gradients, DDP's buckets and the optimizer's two moments.
+        rank_bytes = _RANK_BYTES + 5 * model_bytes
         if settings.device == "cpu" and settings.world_size * rank_bytes > self.free_memory:
             raise UsageError(
                 f"world_size={settings.world_size} needs about {rank_bytes / 2**30:.1f} GiB a rank "
                 f"for this model, and {self.free_memory / 2**30:.1f} GiB are free: enough for "
                 f"{self.free_memory // rank_bytes} ranks."
             )
-        needed = 4 * settings.steps * model_bytes  # Gradients and weights, in two runs.
+        # The eager run and the compiled run each record the gradients and the weights.
+        needed = 4 * settings.steps * model_bytes
         if needed > (free := shutil.disk_usage(tempfile.gettempdir()).free):
             raise UsageError(
                 f"Recording steps={settings.steps} of this model takes {needed / 2**30:.1f} GiB, "
@@ -104,28 +109,36 @@ class Machine:
             )
 
     def reference_device(self, settings: Settings, model_size: int, moments: int) -> str:
-        """Where the float64 reference fits. `moments` counts the optimizer's tensors of state.
+        """Return the device on which the float64 reference fits, or raise UsageError.
 
-        Beside it is a copy at the recipe's precision, which must use the recipe's own kernels.
+        `moments` is the number of state tensors that the optimizer keeps for each parameter. A
+        second copy of the model runs at the recipe's precision. That copy must use the recipe's own
+        kernels, so it stays on the GPU even if the reference moves to the CPU.
         """
-        needed, beside = (32 + 12 * moments) * model_size, 20 * model_size
-        on_gpu, usable = settings.device == "cuda", 0.85 * self.gpu_memory  # Less activations.
+        needed, second_copy = (32 + 12 * moments) * model_size, 20 * model_size
+        # The rest of the GPU's memory is left for activations.
+        on_gpu, usable = settings.device == "cuda", 0.85 * self.gpu_memory
         if on_gpu and needed <= usable:
             return "cuda"
-        if needed <= self.free_memory and (not on_gpu or beside <= usable):
+        if needed <= self.free_memory and (not on_gpu or second_copy <= usable):
             return "cpu"
-        gpu = (
-            f" On a GPU it needs that much too, or {beside / 2**30:.1f} GiB beside the host's, and "
-            f"{usable / 2**30:.1f} GiB are usable."
-        )
+        about_the_gpu = ""
+        if on_gpu:
+            about_the_gpu = (
+                f" On a GPU it needs that much too, or {second_copy / 2**30:.1f} GiB beside the "
+                f"host's, and {usable / 2**30:.1f} GiB are usable."
+            )
         raise UsageError(
             f"The float64 reference for {model_size / 1e6:,.0f}M parameters needs about "
             f"{needed / 2**30:.1f} GiB of memory, and {self.free_memory / 2**30:.1f} GiB are free."
-            f"{gpu * on_gpu} Check the model with fewer layers."
+            f"{about_the_gpu} Check the model with fewer layers."
         )
 
     def require_ranks(self, ranks: int, what: str) -> None:
-        """For ranks that take turns, so that memory is their only limit."""
+        """Raise UsageError if `ranks` do not fit in memory.
+
+        This is for ranks that take turns to run, so the number of cores does not limit them.
+        """
         if ranks * _RANK_BYTES > self.free_memory:
             raise UsageError(
                 f"{what} keeps {ranks} ranks alive, which takes {ranks * _RANK_BYTES / 2**30:.1f} "
@@ -139,7 +152,7 @@ class Machine:
 
 
 def require_reachable(ray_address: str | None) -> None:
-    """Ray itself retries a wrong address for many minutes."""
+    """Raise UsageError if nothing answers at the address. Ray would retry it for many minutes."""
     if ray_address and ray_address != "auto":
         host, _, port = ray_address.rpartition(":")
         try:
@@ -172,7 +185,7 @@ def _cores() -> int:
 
 def _free_memory() -> int:
     free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
+    with suppress(OSError, ValueError):  # psutil does not see a container's memory limit.
         free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return free
 

@@ -24,14 +24,14 @@ def _enter_namespace() -> None:
 
 
 def isolate() -> bool:
-    """Move this process into a new network namespace. False where that is not allowed."""
+    """Move this process into a new network namespace, and return whether that was allowed."""
     if allowed := namespaces.allowed(_enter_namespace):
         _enter_namespace()
     return allowed
 
 
 def loopback_store() -> "TCPStore":
-    """A store on a port of its own. Left to itself, TCPStore listens on every interface."""
+    """Start a TCPStore on a free loopback port. By default it would listen on every interface."""
     from torch.distributed import TCPStore
 
     listener = socket.create_server(("127.0.0.1", 0))

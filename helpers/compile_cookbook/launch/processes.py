@@ -19,6 +19,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def die_with_parent() -> None:
+    """Ask Linux to kill this process when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
@@ -35,6 +36,7 @@ def is_alive(process: psutil.Process) -> bool:
 
 
 def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Wait at most `seconds` for `condition`, and return whether it became true."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -44,7 +46,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 def stop_descendants(root: psutil.Process) -> None:
-    """End everything below `root`.
+    """End every process that descends from `root`.
 
     SIGTERM comes first so that a C++ compiler removes its half-written output, which would
     otherwise stay in Inductor's cache. Later rounds catch what was forked meanwhile.

@@ -1,4 +1,4 @@
-"""What the client, the agent and the ranks leave for each other in a launch directory."""
+"""The files through which the client, the agent and the ranks of a launch communicate."""
 
 import pickle
 import socket
@@ -21,26 +21,33 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def python_code(module: str, call: str = "start(*sys.argv[1:])") -> str:
-    """Makes `call` in `module`, whose imports garbage collection would slow by a fifth."""
+    """Return the source of a program that imports `module` and makes `call` in it.
+
+    Garbage collection is off during the import, which it would slow down by a fifth.
+    """
     imports = f"import gc, sys; gc.disable(); import {module} as m; gc.freeze(); gc.enable()"
     return f"{imports}; m.{call}"
 
 
 def hash_seed(rank: int) -> str:
-    """Ranks whose numbers differ in one bit get different seeds, so every group of a mesh whose
-    sizes are powers of two has both."""
+    """Return the PYTHONHASHSEED of a rank.
+
+    Ranks whose numbers differ in one bit get different seeds. So if the sizes of a device mesh are
+    powers of two, each of its process groups contains both seeds.
+    """
     return HASH_SEEDS[rank.bit_count() % 2]
 
 
 @dataclass(frozen=True)
 class Announcement:
-    """It tells whoever watches a launch which process a rank is."""
+    """Tells the agent that watches a launch which process a rank is running in."""
 
     host: str
     pid: int
     started: float
     world_size: int
-    is_pooled: bool  # Its framework kills it once its function has returned, as Ray does.
+    # Whether the framework kills the process once its function has returned, as Ray does.
+    is_pooled: bool
 
     @classmethod
     def of(cls, pid: int, world_size: int, *, is_pooled: bool = False) -> Self:
@@ -48,7 +55,7 @@ class Announcement:
         return cls(socket.gethostname(), pid, started, world_size, is_pooled)
 
     def local_process(self) -> psutil.Process | None:
-        """None if the rank is on another machine, or has already gone."""
+        """Return the rank's process, or None if it is on another machine or no longer exists."""
         with suppress(psutil.Error):
             process = psutil.Process(self.pid)
             if self.host == socket.gethostname() and abs(process.create_time() - self.started) < 2:
@@ -58,7 +65,7 @@ class Announcement:
 
 @dataclass(frozen=True)
 class Command:
-    """A user's own, which starts the ranks."""
+    """A command line that the user gave, and that starts its own ranks."""
 
     argv: list[str]
     cwd: str
@@ -67,28 +74,34 @@ class Command:
 
 @dataclass(frozen=True)
 class Request:
-    """Client to agent."""
+    """What the client asks an agent to launch."""
 
     world_size: int
     port: int
     timeout: float
     threads: int
-    hosted: bool = False  # Start one process, in which a framework's launcher starts the ranks.
-    deadline: float = 0.0  # For a hosted launch, by the wall clock, which its ranks share.
+    # If this is true, the agent starts one process, in which a framework's launcher starts the
+    # ranks.
+    hosted: bool = False
+    # When a framework's launcher or a command starts the ranks, they share this Unix time as their
+    # deadline. If it is 0, `timeout` counts from the start of the launch.
+    deadline: float = 0.0
     two_hash_seeds: bool = False  # Whether the ranks get PYTHONHASHSEED from `hash_seed`.
     agents: int = 1  # Forked ranks need one agent for each hash seed.
-    variables: Mapping[str, str] = field(default_factory=dict)  # More for the ranks' environment.
+    # These variables are added to the ranks' environment.
+    variables: Mapping[str, str] = field(default_factory=dict)
     poll_seconds: float = 0.02
     command: Command | None = None
     layer: Layer | None = None  # The sandbox to run in.
-    peer_stacks: bool = False  # When a rank fails, also say where the others were.
+    peer_stacks: bool = False  # Whether to collect the other ranks' stacks when one rank fails.
 
     def ranks_of_agent(self, agent: int) -> list[int]:
+        """Return the ranks that the first (0) or the second (1) agent starts."""
         ranks = range(self.world_size)
         return [rank for rank in ranks if self.agents == 1 or hash_seed(rank) == HASH_SEEDS[agent]]
 
     def environment(self, rank: int, run_id: str) -> dict[str, str]:
-        """What torchrun gives a rank on a single node, with every socket on loopback."""
+        """Return the variables that torchrun sets on one node, with every socket on loopback."""
         loopback = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK)
         loopback["MASTER_ADDR"] = "127.0.0.1"
         if self.hosted:
@@ -114,7 +127,7 @@ class Request:
 
 @dataclass
 class Outcome:
-    """How a launch ended. With no `failures`, `values` has each rank's return value."""
+    """How a launch ended. If there are no `failures`, `values` has each rank's return value."""
 
     timed_out: bool = False
     failures: list[Failure] = field(default_factory=list)  # The root cause comes first.
@@ -122,16 +135,23 @@ class Outcome:
     logs: list[str] = field(default_factory=list)
     world_size: int = 0  # How many ranks a command turned out to start.
     launcher_log: str = ""
-    exposed: bool = False  # A framework's launcher ran with no network namespace around it.
+    # Whether a framework's launcher ran outside a network namespace, where other machines could
+    # reach its sockets.
+    exposed: bool = False
 
 
 @dataclass(frozen=True)
 class LaunchDirectory:
+    """The files of one launch. Each has a `kind`, and belongs to one rank or to all of them.
+
+    `put` and `get` write and read pickled values. `text` reads plain files, such as a log.
+    """
+
     path: Path
 
     @property
     def launcher(self) -> "LaunchDirectory":
-        """Where the process that runs a framework's launcher is rank 0 of a launch of its own."""
+        """The directory of the framework's launcher or of the command, which is rank 0 in it."""
         return LaunchDirectory(self.path / LAUNCHER)
 
     def file(self, kind: str, rank: int | None = None) -> Path:

@@ -1,4 +1,4 @@
-"""Starting a launch's own ranks, by a fork of this process or as new interpreters."""
+"""Starting ranks directly, either as forks of this process or as new interpreters."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ class Children:
             directory.put("process", Announcement.of(pid, request.world_size), rank)
 
     def note_exits(self) -> None:
-        """Only a parent can learn how a process ended, so it leaves that for whoever watches."""
+        """Write the exit status of each rank that has ended, since only its parent can learn it."""
         for rank, pid in list(self._running.items()):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
@@ -34,6 +34,7 @@ class Children:
 
 
 def _become_rank(directory: LaunchDirectory, request: Request, rank: int, fork: bool) -> NoReturn:
+    """Run a rank in this newly forked process. Without `fork`, exec a new interpreter for it."""
     try:
         os.environ |= request.environment(rank, directory.path.name)
         if fork:

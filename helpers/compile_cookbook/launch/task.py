@@ -18,7 +18,8 @@ import cloudpickle
 from ..core.errors import UsageError
 from ..core.system.paths import is_cell
 
-INTERPRETER_PATH = tuple(sys.path)  # In a rank, before a task has added its sender's.
+# This is `sys.path` as it was before `Task.unpack` added the directories of the task's sender.
+INTERPRETER_PATH = tuple(sys.path)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -35,10 +36,14 @@ class _Pickler(cloudpickle.Pickler):
 
 @dataclass(frozen=True)
 class Task:
-    function: bytes  # Unpickled only once `path` is in force, since it may import user modules.
+    """A pickled function, with the paths and notebook cells that another process needs for it."""
+
+    # It is unpickled only after `path` has been applied, since it may import the user's modules.
+    function: bytes
     cwd: str
     path: list[str]
-    cells: dict[str, list[str]]  # Source by file name, so that tracebacks can show it.
+    # This holds the source of each notebook cell by file name, so that tracebacks can show it.
+    cells: dict[str, list[str]]
 
     @classmethod
     def of(cls, function: Callable[..., object]) -> "Task":
@@ -58,12 +63,14 @@ class Task:
         return cls(buffer.getvalue(), os.getcwd(), [*sys.path, os.getcwd()], cells)
 
     def unpack(self) -> Callable[..., object]:
-        with suppress(FileNotFoundError):  # On another node.
+        """Apply the sender's working directory and `sys.path` here, and return the function."""
+        with suppress(FileNotFoundError):  # The directory may not exist on another node.
             os.chdir(self.cwd)
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
         for name, lines in self.cells.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
-        gc.disable()  # This may import Dynamo or a framework.
+        # Unpickling may import Dynamo or a framework, which is faster without garbage collection.
+        gc.disable()
         try:
             function = cloudpickle.loads(self.function)
         finally:
@@ -74,10 +81,17 @@ class Task:
 
 
 def _show_cells_as_main() -> None:
-    """Before 2.14, Dynamo looks for an inlined function's globals in the module that they name."""
+    """Copy the globals of the functions from notebook cells into `__main__`.
+
+    Before torch 2.14, Dynamo looks for an inlined function's globals in the module that their
+    `__name__` names, which for a cell is `__main__`. This can go once 2.14 is the oldest supported
+    version.
+    """
     main = ModuleType("__main__")
     vars(main).update(vars(sys.modules["__main__"]))
     for found in gc.get_objects():
         if type(found) is FunctionType and is_cell(found.__code__.co_filename):
-            vars(main).update((k, v) for k, v in found.__globals__.items() if k[:2] != "__")
+            for name, value in list(found.__globals__.items()):
+                if not name.startswith("__"):
+                    vars(main)[name] = value
             sys.modules["__main__"] = main

@@ -1,1 +1,1 @@
-"""Checking a training script that knows nothing of this project: which runs its verdict needs."""
+"""Checking a training script that was not written for this project, without changing it."""

@@ -1,4 +1,4 @@
-"""A script's check, from the request to the result."""
+"""The entry point for checking a script, which turns a request into a result."""
 
 import os
 from collections.abc import Sequence
@@ -43,20 +43,20 @@ def check_script(
     A request that cannot be run raises UsageError. Anything else is in the result's `verdict` and
     `warnings`.
     """
-    how: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
-    how |= {"world_size": world_size, "steps": steps, "timeout": timeout, "quick": quick}
-    how |= {"allow_writes": allow_writes, "allow_network": allow_network}
-    return run_request(ScriptRequest.of(script, args, **how))
+    options: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
+    options |= {"world_size": world_size, "steps": steps, "timeout": timeout, "quick": quick}
+    options |= {"allow_writes": allow_writes, "allow_network": allow_network}
+    return run_request(ScriptRequest.of(script, args, **options))
 
 
 def run_request(request: ScriptRequest, *, find_cause: bool = True) -> Result:
-    """Without `find_cause`, a failed check makes no further runs in search of its cause."""
+    """Run the check. Without `find_cause`, a failure leads to no further runs to find its cause."""
     search = find_cause and not request.quick
     cause_search = CauseSearch.FURTHER_RUNS if search else CauseSearch.KNOWN_FAULTS
     with open_session(request, "check") as session:
         result = session.judge(session.plan_check(cause_search=cause_search))
         files, logs = session.files(keep=True), session.runs.logs()
         result = replace(result, files=files, network=session.network(), logs=logs)
-    if request.out:  # The journal has written the logs.
+    if request.out:  # The logs are left out here because the journal has already written them.
         save_with_page(replace(result, logs={}), request.out, session.runs.journal.stem)
     return result

@@ -1,4 +1,4 @@
-"""What the processes of one run are told, through a folder that they all can read."""
+"""The instructions that every process of a run reads from a shared folder."""
 
 import json
 import os
@@ -14,8 +14,9 @@ from ..core.spec import RunSpec
 from ..sandbox.layer import Layer
 from .request import ScriptRequest
 
-STARTUP = "COMPILE_COOKBOOK_ATTACH"  # startup.pth has this name too.
-# Set by a rank for its children: "alone" until it has a process group, and then "grouped".
+STARTUP = "COMPILE_COOKBOOK_ATTACH"  # attach/startup.pth spells out this name too.
+# A rank sets this variable for its child processes. The value is "alone" until the rank has joined
+# a process group, and "grouped" after that.
 PARENT = "COMPILE_COOKBOOK_PARENT_RANK"
 
 
@@ -23,8 +24,8 @@ PARENT = "COMPILE_COOKBOOK_PARENT_RANK"
 class RunInstructions:
     request: ScriptRequest
     spec: RunSpec
-    records: Path  # The folder of the run's Store.
-    followed: Path | None  # That of the run which it follows.
+    records: Path  # The folder of this run's Store.
+    followed: Path | None  # The Store folder of the run that this run follows, if any.
     layer: Layer
     launch: Path  # The launch's directory.
     deadline: float
@@ -34,6 +35,7 @@ class RunInstructions:
         return self.records / "attach"
 
     def write(self) -> None:
+        """Write the instructions, and the start-up code that each Python process runs first."""
         self.folder.mkdir()
         shutil.copy(
             Path(__file__).parent / "attach" / "startup.py", self.folder / "sitecustomize.py"
@@ -49,15 +51,16 @@ class RunInstructions:
         (self.folder / "run.json").write_text(json.dumps(run))
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment variables that make a new interpreter run the start-up code."""
         path = os.pathsep.join(filter(None, [str(self.folder), environment.get("PYTHONPATH")]))
         return {STARTUP: str(self.folder / "sitecustomize.py"), "PYTHONPATH": path}
 
     def end_run(self, why: Event) -> NoReturn:
-        """On a rank: the script must be started in another way."""
+        """End the run from inside a rank, because the script must be started in another way."""
         (self.records / f"{why}.event").touch()
         (self.launch / "stop").touch()
         os._exit(1)
 
     def problem(self) -> str | None:
-        """Why some process could not be watched."""
+        """Return why a process of the run could not be watched, or None if all could be."""
         return file.read_text().strip() if (file := self.folder / "failed").exists() else None

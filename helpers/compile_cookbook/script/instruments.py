@@ -18,15 +18,21 @@ from .instructions import RunInstructions
 
 
 def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
-    """Returns what to call before a backward pass. Under autocast, eager narrows that one too."""
-    found: list[CompiledGraph] = []
+    """Notice a compiled float32 matmul whose backward pass would run in lower precision.
+
+    Returns the function to call before each backward pass. It records nothing if the backward pass
+    itself runs under autocast, because eager then uses the lower precision too.
+    """
+    affected_graphs: list[CompiledGraph] = []
 
     def before_compile(graph: CompiledGraph) -> None:
+        if graph.backend == "eager":
+            return
         if graph.float32_matmul and torch_private.backward_follows_autocast():
-            found.extend([graph] * (graph.backend != "eager"))
+            affected_graphs.append(graph)
 
     def before_backward() -> None:
-        if found and not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        if affected_graphs and not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             recorder.store.note(Event.FLOAT32_REGION)
 
     recorder.on_compile.append(before_compile)
@@ -36,13 +42,16 @@ def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
 def install_instruments(
     instructions: RunInstructions, is_rank: Callable[[], bool] = lambda: True
 ) -> tuple[Rank, Callable[[], None]]:
-    """The second value is what to call if the script reaches its end."""
+    """Set this process up for the run.
+
+    Returns the `Rank`, and the function to call if the script reaches its end.
+    """
     settings = instructions.request.settings
     if instructions.request.emulates_cuda:
         cuda_emulation.install(settings.world_size)
-    records, leader = instructions.records, instructions.followed
+    records, followed_path = instructions.records, instructions.followed
     store = Store(records.parent, records.name)
-    followed = Store(leader.parent, leader.name) if leader else None
+    followed = Store(followed_path.parent, followed_path.name) if followed_path else None
     rank = Rank(instructions.spec, store, followed, {"script_steps": settings.steps}, is_rank)
     rank.apply_changes()
     if not rank.is_recorded:

@@ -1,4 +1,4 @@
-"""What a check leaves while it runs, so that one that is cut off still says how far it got."""
+"""Progress lines and logs, written as a check runs so that they survive if it is interrupted."""
 
 import time
 from pathlib import Path
@@ -11,14 +11,15 @@ _SECONDS_BETWEEN_COPIES = 0.2
 
 
 class Journal:
-    """It prints a line for each run. With `out`, it also copies the logs there as they grow."""
+    """Prints a line for each run. With `out`, it also copies the logs there as they grow."""
 
     def __init__(self, name: str, command: str, out: Path | None) -> None:
         self._name, self._started, self._next_copy = name, time.monotonic(), 0.0
         self._run: tuple[str, LaunchDirectory] | None = None
         self._copies: dict[Path, Path] = {}
         self._logs = out / "logs" if out else None
-        self.stem = safe_stem(f"{command}.{name}")  # Of the names of this check's files in `out`.
+        # The names of this check's files in `out` all start with this stem.
+        self.stem = safe_stem(f"{command}.{name}")
         if out:
             self.stem = claim_stem(self.stem, out / "{}.json", out / "logs" / "{}.runs.log")
 
@@ -33,6 +34,7 @@ class Journal:
                 print(line, file=file)
 
     def copy_logs(self, *, now: bool = False) -> None:
+        """Append the current run's new output to the copies. `now` skips the rate limit."""
         if not (self._logs and self._run) or not (now or time.monotonic() > self._next_copy):
             return
         self._next_copy, (name, directory) = time.monotonic() + _SECONDS_BETWEEN_COPIES, self._run

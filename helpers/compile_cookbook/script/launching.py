@@ -33,13 +33,15 @@ def start_agents(request: ScriptRequest) -> None:
 
 
 def _threads(world_size: int, cores: int) -> int:
-    """As under torchrun."""
+    """Return how many threads each rank gets, by the same rule as torchrun."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdecimal() and int(asked) else 1 if world_size > 1 else cores
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    return 1 if world_size > 1 else cores
 
 
 def _command(instructions: RunInstructions) -> Command:
-    """In the user's own environment, which a scheduler's variables are a part of."""
+    """Return the command with the user's whole environment, including a scheduler's variables."""
     defaults = {"PYTHONHASHSEED": "1", "RAY_USAGE_STATS_ENABLED": "0"}
     environment = (
         defaults
@@ -48,7 +50,8 @@ def _command(instructions: RunInstructions) -> Command:
         | instructions.layer.variables()
     )
     environment |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1"}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} if instructions.request.emulates_cuda else {}
+    if instructions.request.emulates_cuda:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
     environment.pop(PARENT, None)
     return Command(instructions.request.argv, os.getcwd(), environment)
 
@@ -60,6 +63,7 @@ def launch(
     cores: int,
     on_status: Callable[[str], None],
 ) -> Outcome:
+    """Start the run that `instructions` describe, and wait for its outcome."""
     instructions.write()
     settings, directory = instructions.request.settings, LaunchDirectory(instructions.launch)
     if instructions.request.form == "command":

@@ -22,10 +22,10 @@ from .instructions import PARENT, RunInstructions
 
 
 def _require_unchanged_environment(instructions: RunInstructions) -> None:
-    """A forked rank has imported torch already, and torch reads many variables only then.
+    """End the run if the script changes an environment variable before it imports torch.
 
-    So if the script sets any variable before it imports torch, the run ends, and the check starts
-    the script again in new interpreters.
+    A forked rank has imported torch already, and torch reads many variables only at import, so
+    the change would have no effect. The check then starts the script again in new interpreters.
     """
     before = dict(os.environ)
 
@@ -39,7 +39,8 @@ def _require_unchanged_environment(instructions: RunInstructions) -> None:
 
 
 def run_on_rank(instructions: RunInstructions) -> None:
-    layer, request, at_the_end = instructions.layer, instructions.request, []
+    """Run the user's script in this process, and install the instruments once torch is imported."""
+    layer, request, end_callbacks = instructions.layer, instructions.request, []
     is_forked = "torch" in sys.modules
 
     def instrument(torch: object) -> None:
@@ -47,7 +48,8 @@ def run_on_rank(instructions: RunInstructions) -> None:
             from .attach.children import watch_children
             from .instruments import install_instruments
 
-            at_the_end.append(install_instruments(instructions)[1])
+            _, script_ended = install_instruments(instructions)
+            end_callbacks.append(script_ended)
             watch_children(instructions)
         except Exception as error:  # The script's own `except ImportError` must not hide this.
             raise ObserverError(f"{type(error).__name__}: {error}") from error
@@ -62,6 +64,6 @@ def run_on_rank(instructions: RunInstructions) -> None:
         run_module_as_main(request.argv)
     else:
         run_as_main(request.path, request.argv)
-    for script_ended in at_the_end:
+    for script_ended in end_callbacks:
         script_ended()
     finish(leave=True)

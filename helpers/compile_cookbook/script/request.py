@@ -1,4 +1,4 @@
-"""What is to be checked. A mistake in it is found here, before torch is imported."""
+"""The request to check a script. Mistakes in it are found here, before torch is imported."""
 
 import os
 import re
@@ -18,11 +18,12 @@ from ..core.settings import Settings, writable_directory
 
 WORLD_SIZE, STEPS, TIMEOUT = 2, 3, 600.0
 Form = Literal["script", "module", "command"]
-_SHELL = re.compile(rb"#!.*\b(ba|da|z)?sh\b")
-_SUBMITS = re.compile(r"(sbatch|qsub|bsub|ray job submit)( |$)")
+_SHELL_SHEBANG = re.compile(rb"#!.*\b(ba|da|z)?sh\b")
+_SUBMITS_A_JOB = re.compile(r"(sbatch|qsub|bsub|ray job submit)( |$)")
 
 
-def _script(given: str, args: Sequence[str]) -> Path:
+def _find_script(given: str, args: Sequence[str]) -> Path:
+    """Return the script's absolute path, or raise UsageError if it is not valid Python."""
     try:
         if os.path.exists(given) and not os.path.isfile(given):
             raise UsageError(f"{given} is not a file. Give the training script itself.")
@@ -31,7 +32,7 @@ def _script(given: str, args: Sequence[str]) -> Path:
         program = shutil.which(given) and not os.path.exists(given)
         hint = f" For a program, use --command {shlex.join([given, *args])}" if program else ""
         raise UsageError(f"{given} cannot be read: {error.strerror}.{hint}") from None
-    if given.endswith((".sh", ".bash", ".sbatch", ".slurm")) or _SHELL.match(source):
+    if given.endswith((".sh", ".bash", ".sbatch", ".slurm")) or _SHELL_SHEBANG.match(source):
         line = shlex.join(["bash", given, *args])
         raise UsageError(f"{given} is a shell script. Check it with --command {line}")
     try:
@@ -44,8 +45,8 @@ def _script(given: str, args: Sequence[str]) -> Path:
     return Path(given).absolute()
 
 
-def _module(name: str) -> Path:
-    """Found without importing the packages around it."""
+def _find_module(name: str) -> Path:
+    """Return the module's path, without importing the packages that contain it."""
     first, *rest = parts = name.split(".")
     spec = None
     if all(part and os.sep not in part for part in parts):
@@ -59,12 +60,13 @@ def _module(name: str) -> Path:
 
 
 def search_path() -> str:
-    """A launcher, or ninja, must be this environment's, whether or not it was activated."""
+    """Return a PATH that finds this environment's launchers and ninja, even if it is not active."""
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 
 
-def _program(given: str, *args: str) -> Path:
-    if submits := _SUBMITS.match(" ".join([os.path.basename(given), *args])):
+def _find_program(given: str, *args: str) -> Path:
+    """Return the path of a command's program, or raise UsageError if it cannot be checked."""
+    if submits := _SUBMITS_A_JOB.match(" ".join([os.path.basename(given), *args])):
         raise UsageError(
             f"{submits[1]} would queue real jobs, which the check can neither watch nor stop. Run "
             f"the check inside the job, around its srun or torchrun line."
@@ -84,12 +86,12 @@ def _program(given: str, *args: str) -> Path:
 
 @dataclass(frozen=True)
 class ScriptRequest:
-    path: Path  # Of the script, the module or the program.
+    path: Path  # The path of the script, the module or the command's program.
     argv: list[str]
     settings: Settings
     out: Path | None = None
     form: Form = "script"
-    emulates_cuda: bool = False  # CUDA is played by the CPU.
+    emulates_cuda: bool = False  # Whether CUDA is emulated on the CPU.
     allow_writes: bool = False
     allow_network: bool = False
     quick: bool = False
@@ -109,6 +111,7 @@ class ScriptRequest:
         quick: bool = False,
         **parameters: object,
     ) -> Self:
+        """Validate the arguments of `check_script`, and raise UsageError if one is wrong."""
         if isinstance(args, str | bytes):
             raise UsageError(f"args must be a list, such as {args.split()}, and not one string.")
         if module and command:
@@ -119,15 +122,15 @@ class ScriptRequest:
             )
         settings, argv = Settings().updated(parameters), [os.fspath(script), *map(str, args)]
         form: Form = "command" if command else "module" if module else "script"
-        path = _program(*argv) if command else _module(argv[0]) if module else None
+        path = _find_program(*argv) if command else _find_module(argv[0]) if module else None
         folder = None if out is None else writable_directory("--out", os.fspath(out))
-        path = path or _script(argv[0], argv[1:])
+        path = path or _find_script(argv[0], argv[1:])
         allowed = allow_writes, allow_network
         return cls(path, argv, settings, folder, form, bool(device), *allowed, quick)
 
     @property
     def name(self) -> str:
-        """For the report: of a command, the script or the module that it names."""
+        """The name shown in the report. For a command, it is the script or module that it runs."""
         if self.form != "command":
             return self.argv[0] if self.form == "module" else self.path.name
         pairs = zip(["", *self.argv], self.argv, strict=False)
@@ -136,12 +139,13 @@ class ScriptRequest:
 
     @property
     def launch_line(self) -> list[str]:
-        """What a user would type to run it without the check."""
+        """The command line that a user would type to run the job without the check."""
         torchrun = ["torchrun", f"--nproc-per-node={self.settings.world_size}"]
         before = {"command": [], "module": [*torchrun, "-m"], "script": torchrun}
         return [*before[self.form], *self.argv]
 
     def as_command(self) -> Self:
+        """Return this request as a `python` command, for a script that starts its own ranks."""
         if self.form == "command":
             return self
         python = ["python", "-m"] if self.form == "module" else ["python"]

@@ -39,7 +39,8 @@ class ScriptRuns(Runs):
         self._request, self._launcher = request, launcher
         self._cores, self._on_status = cores, on_status
         self.sandbox, self.journal = sandbox, journal
-        # These are about the files of the first compiled run. Those of all other runs are removed.
+        # These two describe the files that the first compiled run wrote. The files of all other
+        # runs are removed.
         self.written, self.wrote_from_substitute_gradients = Written(), False
         self._has_compiled_run = False
 
@@ -56,11 +57,12 @@ class ScriptRuns(Runs):
         else:
             instructions.layer.discard()
         world_size = len(self.get(spec.follows).ranks if spec.follows else outcome.logs)
-        return _read(store, outcome, max(1, world_size))
+        return _read_recording(store, outcome, max(1, world_size))
 
     def _attempt(
         self, label: str, spec: RunSpec, store: Store, followed: Store | None
     ) -> tuple[RunInstructions, Outcome, Written | None]:
+        """Launch the run once. The last value is None if it must be repeated in another sandbox."""
         launcher, directory = self._launcher, self._launcher.new_directory()
         layer = self.sandbox.new_layer(directory.path.name, directory.file("stop"))
         request = self._request.as_command() if spec.world_size is None else self._request
@@ -95,7 +97,8 @@ class ScriptRuns(Runs):
         return instructions, outcome, self.sandbox.review(layer, ending)
 
 
-def _read(store: Store, outcome: Outcome, world_size: int) -> Recording:
+def _read_recording(store: Store, outcome: Outcome, world_size: int) -> Recording:
+    """Read what the ranks recorded, and add their failures and logs to it."""
     logs = dict(enumerate(outcome.logs)) | {LAUNCHER_RANK: outcome.launcher_log}
     failures = [
         for_its_author(failure, logs[failure.rank], timed_out=outcome.timed_out)
@@ -104,21 +107,23 @@ def _read(store: Store, outcome: Outcome, world_size: int) -> Recording:
     steps = range(1, 1 + sum(1 for _ in store.directory.glob("*.facts*")))
     recording = store.read([(steps, world_size)], failures, outcome.timed_out)
     idle = [] if failures else [r for r in range(world_size) if not recording.ranks[r].losses]
-    speakers = (
+    # If a rank took no step and printed nothing, the command's output is shown instead.
+    log_owners = (
         rank if logs.get(rank) or not outcome.launcher_log else LAUNCHER_RANK for rank in idle
     )
     ended_early = [
         Failure(rank, "ended before its first step", last_output(logs[rank]), "finished")
-        for rank in speakers
+        for rank in log_owners
         if rank in logs
     ]
-    named = {f"{store.name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
+    logs_by_name = {f"{store.name}-rank{rank}": log for rank, log in enumerate(outcome.logs)}
     if outcome.launcher_log:
-        named[f"{store.name}-command"] = outcome.launcher_log
-    return replace(recording, logs=named, ended_early=ended_early)
+        logs_by_name[f"{store.name}-command"] = outcome.launcher_log
+    return replace(recording, logs=logs_by_name, ended_early=ended_early)
 
 
 def _refuse_what_cannot_run(instructions: RunInstructions, outcome: Outcome) -> None:
+    """Raise UsageError if a process could not be watched, or if the run had no disk space left."""
     if problem := instructions.problem():
         raise UsageError(
             f"A Python process of the job could not be watched ({problem}). Install "
@@ -126,8 +131,8 @@ def _refuse_what_cannot_run(instructions: RunInstructions, outcome: Outcome) -> 
         )
     for failure in outcome.failures:
         if full := re.search(rf"\b{NoRoom.__name__}: (.*)", f"{failure.summary}\n{failure.story}"):
-            said = full[1].replace("$TMPDIR/", f"{tempfile.gettempdir()}/")
+            message = full[1].replace("$TMPDIR/", f"{tempfile.gettempdir()}/")
             raise UsageError(
-                f"{said} The check's scratch is in {tempfile.gettempdir()}. Point TMPDIR at a "
+                f"{message} The check's scratch is in {tempfile.gettempdir()}. Point TMPDIR at a "
                 f"folder on a larger disk."
             )

@@ -37,11 +37,14 @@ class Session:
     started: float
 
     def plan_check(self, *eager_changes: RankChange, cause_search: CauseSearch) -> Check:
-        """This makes the eager run, because only a run can show how the script must be started."""
+        """Decide which runs the check compares.
+
+        This already makes the eager run, because only a run shows how the script must be started.
+        """
         request, settings = self.request, self.request.settings
         size = None if request.form == "command" else settings.world_size
         eager = RunSpec("without compile", compiled=False, world_size=size)
-        eager = self._that_starts_properly(eager.changed(changes.Inspect(), *eager_changes))
+        eager = self._find_how_to_start(eager.changed(changes.Inspect(), *eager_changes))
         kept = tuple(change for change in eager.changes if not change.only_in_main_run)
         compiled = replace(eager, label="as written", compiled=True, follows=eager, changes=kept)
         compiled = compiled.changed(changes.FollowGradients(), changes.DrawLikeEager())
@@ -59,26 +62,29 @@ class Session:
             blame_surroundings=partial(blame_surroundings, request, self.runs.sandbox, has_gpus),
         )
 
-    def _that_starts_properly(self, spec: RunSpec) -> RunSpec:
+    def _find_how_to_start(self, spec: RunSpec) -> RunSpec:
+        """Make the run, and adjust `spec` and repeat until the script is started correctly."""
         events = self.runs.get(spec).events
         if Event.SETS_VARIABLES in events:
-            better = replace(spec, new_interpreters=True)
+            adjusted = replace(spec, new_interpreters=True)
         elif Event.STARTS_RANKS in events and spec.world_size is not None:
-            better = replace(spec, world_size=None)
-        elif Event.STARTS_RANKS in events:  # It took a step itself before it started its ranks.
-            better = spec.changed(changes.OnlyProcessGroups())
+            adjusted = replace(spec, world_size=None)
+        # The script took an optimizer step of its own before it started its ranks.
+        elif Event.STARTS_RANKS in events:
+            adjusted = spec.changed(changes.OnlyProcessGroups())
         else:
             return spec
-        return spec if better == spec else self._that_starts_properly(better)
+        return spec if adjusted == spec else self._find_how_to_start(adjusted)
 
     def judge(self, check: Check) -> Result:
+        """Make the remaining runs of `check`, and return its result."""
         first_run, findings = len(self.runs), run_check(check)
         evidence, request = findings.compared.evidence, self.request
         notes = [Remark(Note.CUDA_EMULATED)] if request.emulates_cuda else []
         if check.eager.world_size is None and request.form != "command":
             request = request.as_command()
             notes.append(Remark(Note.OWN_RANKS))
-        result = with_findings(with_notes(self._described(evidence), notes), findings)
+        result = with_findings(with_notes(self._base_result(evidence), notes), findings)
         return replace(
             with_notes(result, _notes(evidence, check.steps)),
             command=request.launch_line,
@@ -87,7 +93,7 @@ class Session:
         )
 
     def files(self, *, keep: bool = False) -> Files:
-        """What the compiled run wrote. With `keep`, its new files are moved under `--out`."""
+        """List what the compiled run wrote. With `keep`, move its new files under `--out`."""
         runs, out, kept_in = self.runs, self.request.out if keep else None, None
         written, sandbox = runs.written, runs.sandbox
         new = sorted(
@@ -111,8 +117,8 @@ class Session:
     def network(self) -> Network:
         return self.runs.sandbox.network()
 
-    def _described(self, evidence: Evidence) -> Result:
-        """A result with the settings that the script turned out to use."""
+    def _base_result(self, evidence: Evidence) -> Result:
+        """Return a result that has the settings that the script used, but no verdict yet."""
         request, compiled, eager = self.request, evidence.compiled_run, evidence.eager_run
         # A compiled run that failed early says less about the script than the run before it.
         run = compiled if compiled.steps or not eager else eager
@@ -141,6 +147,7 @@ class Session:
 
 @contextmanager
 def open_session(request: ScriptRequest, command: str) -> Iterator[Session]:
+    """Set up the launcher and the sandbox. `command` is the subcommand, which names the files."""
     started, machine = time.monotonic(), Machine.detect()
     machine.require_carry(1 if request.form == "command" else request.settings.world_size)
     launcher = launcher_for(request)
@@ -155,6 +162,7 @@ def open_session(request: ScriptRequest, command: str) -> Iterator[Session]:
 
 
 def _notes(evidence: Evidence, asked: int) -> Iterator[Remark]:
+    """Yield the notes on how the runs differed from a plain run of `asked` steps."""
     if not (any(evidence.steps) and evidence.eager_run):
         return
     compiled = evidence.compiled_run

@@ -19,6 +19,7 @@ _ABOUT_THE_NETWORK = re.compile(
 def blame_surroundings(
     request: ScriptRequest, sandbox: Sandbox, has_gpus: bool, decision: Decision, evidence: Evidence
 ) -> Diagnosis | None:
+    """Return a diagnosis if a missing GPU or the sandbox explains the outcome, or else None."""
     emulated = request.emulates_cuda
     if decision.verdict == "error":
         failure = decision.failures[0]
@@ -36,18 +37,20 @@ def blame_surroundings(
     return None
 
 
-def _because_of_the_sandbox(decision: Decision, found: Interference) -> Diagnosis | None:
-    """A job that failed after the sandbox interfered may be fine in a plain launch.
+def _because_of_the_sandbox(decision: Decision, interference: Interference) -> Diagnosis | None:
+    """Return an inconclusive verdict if the sandbox may have caused the failure.
 
-    If only the compiled run failed, its own error must point at the sandbox.
+    A job that failed after the sandbox refused a write or a connection may work in a plain launch.
+    If only the compiled run failed, the sandbox is blamed only if the error is about a file or the
+    network.
     """
     failure = decision.failures[0]
     text = f"{failure.summary}\n{failure.story}"
     fails_anyway = decision.without_compile_too is not False
-    if found.refused and (fails_anyway or _ABOUT_A_FILE.search(text)):
-        obstacle = Remark(Obstacle.WRITE_REFUSED, files=found.refused, failure=failure)
-    elif found.stopped and (fails_anyway or _ABOUT_THE_NETWORK.search(text)):
-        obstacle = Remark(Obstacle.NEEDS_NETWORK, stopped=found.stopped, failure=failure)
+    if interference.refused and (fails_anyway or _ABOUT_A_FILE.search(text)):
+        obstacle = Remark(Obstacle.WRITE_REFUSED, files=interference.refused, failure=failure)
+    elif interference.stopped and (fails_anyway or _ABOUT_THE_NETWORK.search(text)):
+        obstacle = Remark(Obstacle.NEEDS_NETWORK, stopped=interference.stopped, failure=failure)
     else:
         return None
     return Diagnosis(Decision("inconclusive", obstacle=obstacle))

@@ -1,4 +1,6 @@
-"""Two emulated hosts: network namespaces joined by a veth pair, each with its own copy of a folder.
+"""Emulating two hosts as network namespaces that are joined by a veth pair.
+
+Each host has its own copy of the scratch folder.
 
 Everything is made inside a new user namespace, so it needs no root and touches nothing outside.
 """
@@ -15,10 +17,10 @@ from pathlib import Path
 from ...core.errors import Unsupported
 from .mirror import Mirror
 
-ADDRESSES = ("192.0.2.1", "192.0.2.2")  # Reserved for documentation.
+ADDRESSES = ("192.0.2.1", "192.0.2.2")  # This range is reserved for documentation.
 
 _UNSHARE = ("unshare", "--user", "--map-root-user", "--net", "--mount", "sh", "-ec")
-_WIRING = f"""
+_NETWORK_SETUP = f"""
 mount -t tmpfs none /run
 ip netns add node0
 ip netns add node1
@@ -32,21 +34,25 @@ for node in node0 node1; do ip -n $node link set lo up; ip -n $node link set eth
 def _environment() -> dict[str, str]:
     return os.environ | {
         "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
-        "USER": getpass.getuser(),  # It names Inductor's cache, and inside, the user is root.
+        # Inductor names its cache after the user, who would be root inside the namespace.
+        "USER": getpass.getuser(),
         "GLOO_SOCKET_IFNAME": "eth0",
         "NCCL_SOCKET_IFNAME": "eth0",
     }
 
 
 def obstacle() -> str | None:
-    """Why two hosts cannot be emulated here, or None if they can."""
+    """Return why two hosts cannot be emulated here, or None if they can."""
     if not shutil.which(_UNSHARE[0]):
         return "unshare is not installed"
-    tried = subprocess.run([*_UNSHARE, _WIRING], env=_environment(), capture_output=True, text=True)
+    tried = subprocess.run(
+        [*_UNSHARE, _NETWORK_SETUP], env=_environment(), capture_output=True, text=True
+    )
     return (tried.stderr.strip() or "the set-up failed") if tried.returncode else None
 
 
 def _on_node(node: int, command: Sequence[object], copy: Path, folder: Path) -> str:
+    """Return a shell line that runs `command` on a host, with `copy` mounted over `folder`."""
     mount = shlex.join(["mount", "--bind", str(copy), str(folder)])
     inside = f"{mount}; exec {shlex.join(map(str, command))}"
     return f"(ip netns exec node{node} sh -ec {shlex.quote(inside)} || kill $$) &\n"
@@ -67,7 +73,9 @@ def run(commands: Sequence[Sequence[object]], folder: Path, workspace: Path) -> 
         for copy in copies:
             copy.receive(name, data)
             shutil.copymode(folder / name, copy.root / name)
-    script = _WIRING + "".join(_on_node(n, commands[n], copies[n].root, folder) for n in range(2))
+    script = _NETWORK_SETUP + "".join(
+        _on_node(n, commands[n], copies[n].root, folder) for n in range(2)
+    )
     process = subprocess.Popen([*_UNSHARE, f"{script}wait"], env=_environment())
     status = None
     while status is None:

@@ -12,11 +12,14 @@ import ray
 
 from .mirror import Mirror
 
-if TYPE_CHECKING:  # It imports torch, which the mailbox's process can do without.
+# The mailbox's process imports this module too, and does not need the worker's code.
+if TYPE_CHECKING:
     from ..in_rank.worker import Worker
 
 
 class _Mailbox:
+    """A Ray actor that holds the files on their way between the driver and the workers."""
+
     def __init__(self) -> None:
         self._for_workers: list[tuple[str, bytes]] = []
         self._for_driver: list[tuple[str, bytes]] = []
@@ -55,6 +58,7 @@ def _repeating(action: Callable[[], None]) -> Iterator[None]:
 
 
 def _work(worker: "Worker", mailbox: Any) -> None:
+    """Run `worker` in a local copy of the scratch directory, and send back what it writes."""
     with tempfile.TemporaryDirectory(prefix="worker-", dir=_temporary_root()) as directory:
         mirror, index = Mirror(Path(directory)), 0
         while file := ray.get(mailbox.provided.remote(index)):
@@ -70,13 +74,14 @@ def _work(worker: "Worker", mailbox: Any) -> None:
 
 
 def _temporary_root() -> str | None:
-    """Ray's own directory on this node, which is cleaned up even if the worker is killed."""
+    """Return Ray's directory on this node, which is cleaned up even if the worker is killed."""
     root = os.environ.get("RAY_TMPDIR")
     return root if root and os.path.isdir(root) else None
 
 
 @contextmanager
 def carried(worker: "Worker") -> Iterator[Callable[[], None]]:
+    """Yield a function for Ray's workers to call, and collect their files during the block."""
     mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
     mirror = Mirror(worker.scratch)
     for name, data in mirror.changes():

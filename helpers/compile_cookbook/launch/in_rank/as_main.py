@@ -10,7 +10,7 @@ from ..task import INTERPRETER_PATH
 
 
 def run_module_as_main(argv: list[str]) -> None:
-    """As `python -m package.train` would."""
+    """Run the module `argv[0]` as `python -m package.train` would."""
     sys.argv = list(argv)
     sys.path[:] = [os.getcwd(), *INTERPRETER_PATH]
     sys.modules["__main__"] = ModuleType("__main__")
@@ -22,7 +22,10 @@ def run_module_as_main(argv: list[str]) -> None:
 
 
 def run_as_main(path: Path, argv: list[str]) -> None:
-    """As `python train.py` would. runpy cannot: it sets argv[0] and `__file__` to one value."""
+    """Run the script as `python train.py` would.
+
+    runpy cannot do that, because it sets `sys.argv[0]` and `__file__` to the same value.
+    """
     sys.argv = list(argv)
     sys.path[:] = [str(path.resolve().parent), *INTERPRETER_PATH]
     module = sys.modules["__main__"] = ModuleType("__main__")

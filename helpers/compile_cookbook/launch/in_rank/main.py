@@ -1,4 +1,4 @@
-"""The life of one rank: set up, call the function, leave its value or its error."""
+"""What a rank does: it sets itself up, calls the function, and writes the result or the error."""
 
 import faulthandler
 import os
@@ -38,7 +38,7 @@ def count_as_finished(rank: int | None = None) -> None:
 
 
 def count_as_running() -> None:
-    """Take back `count_as_finished`."""
+    """Undo `count_as_finished` for this rank."""
     assert _place is not None
     _place[0].file("value", _place[1]).unlink(missing_ok=True)
 
@@ -56,7 +56,10 @@ def finish(*, leave: bool = False) -> NoReturn:
 
 
 def redirect(directory: LaunchDirectory, rank: int) -> int:
-    """Send this process's output and status to the rank's files. Returns the file for stacks."""
+    """Send this process's output and status to the rank's files.
+
+    Returns the file descriptor to which stack dumps should be written.
+    """
     global _status_file, _place
     _status_file, _place = directory.file("status", rank), (directory, rank)
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -69,7 +72,9 @@ def redirect(directory: LaunchDirectory, rank: int) -> int:
 
 
 def call(directory: LaunchDirectory, rank: int, threads: int, *arguments: object) -> None:
-    if torch := sys.modules.get("torch"):  # A forked rank has the agent's threads and generators.
+    """Call the launch's function with `arguments`, and write its return value for the client."""
+    # A forked rank inherits the agent's thread count and random state, so both are set again.
+    if torch := sys.modules.get("torch"):
         from ...core.seeding import seed_all
 
         torch.set_num_threads(threads)
@@ -79,10 +84,11 @@ def call(directory: LaunchDirectory, rank: int, threads: int, *arguments: object
 
 
 def leave_failure(directory: LaunchDirectory, rank: int, error: BaseException) -> None:
-    raised_at, story = time.time(), "".join(traceback.format_exception(error))
-    print(story, file=sys.stderr, flush=True)
+    """Print the error, and write it to the launch directory with the time at which it occurred."""
+    raised_at, formatted = time.time(), "".join(traceback.format_exception(error))
+    print(formatted, file=sys.stderr, flush=True)
     failure = Failure(
-        rank, f"{type(error).__name__}: {error}".strip(), story, exception=type(error).__name__
+        rank, f"{type(error).__name__}: {error}".strip(), formatted, exception=type(error).__name__
     )
     directory.put("failure", (raised_at, failure), rank)
 
@@ -91,7 +97,7 @@ def main(path: str, number: str) -> None:
     directory, rank = LaunchDirectory(Path(path)), int(number)
     die_with_parent()
     for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(signum, signal.SIG_DFL)  # In place of the agent's.
+        signal.signal(signum, signal.SIG_DFL)  # Drop the handlers inherited from the agent.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     faulthandler.register(STACK_SIGNAL, redirect(directory, rank))
     try:

@@ -6,7 +6,7 @@ import signal
 from ...core.formats.results import Failure
 from ..protocol import LaunchDirectory
 
-# What a healthy rank raises when a peer has gone.
+# A healthy rank raises one of these errors when another rank has gone.
 _PEER_LOST = re.compile(r"Connection (closed|reset|refused)|Broken pipe|ncclRemoteError")
 
 
@@ -15,8 +15,11 @@ def lost_a_peer(failure: Failure) -> bool:
 
 
 def last_words(directory: LaunchDirectory, rank: int) -> str:
-    """Its last output and, after a fatal signal, the thread that got it or else the main one."""
-    threads = _threads(directory, rank)
+    """Return the stack of a rank that has died, if it left one, and then its last output.
+
+    The stack is that of the thread which received the fatal signal, or else of the main thread.
+    """
+    threads = _thread_stacks(directory, rank)
     current = [thread for thread in threads if thread.startswith("Current")]
     return "\n\n".join(
         [*(current or threads)[:1], last_output(directory.text("log", rank))]
@@ -29,20 +32,28 @@ def last_output(log: str, lines: int = 15) -> str:
 
 
 def telling_line(log: str) -> str:
-    """The first error in a launcher's output, since the later ones report it. Or the last line."""
+    """Return the first error in a launcher's output, or the last line if there is no error.
+
+    The later errors usually only report the first one.
+    """
     error = re.search(
         r"(?m)^(?:\[rank\d+\]: |\S+: )?([\w.]*(?:Error|Exception)\b.*|error: .*)", log
     )
     return error[1] if error else "".join(log.strip().splitlines()[-1:])
 
 
-def _threads(directory: LaunchDirectory, rank: int) -> list[str]:
-    """The main one first. faulthandler lists it last, and native threads with no frames too."""
+def _thread_stacks(directory: LaunchDirectory, rank: int) -> list[str]:
+    """Return the stack of each of the rank's threads, with the main thread first.
+
+    faulthandler lists the main thread last. It also lists native threads, which have no Python
+    frames and are left out here.
+    """
     dump = directory.text("stack", rank)
     return [thread.strip() for thread in reversed(dump.split("\n\n")) if "File " in thread]
 
 
 def death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Failure:
+    """Describe a rank whose process ended before its function returned."""
     if exit_code is None:
         summary = "exited before its function returned"
     elif exit_code >= 0:
@@ -56,14 +67,19 @@ def death(directory: LaunchDirectory, rank: int, exit_code: int | None) -> Failu
 
 
 def stuck(directory: LaunchDirectory, rank: int) -> Failure:
-    stacks = "\n\n".join(_threads(directory, rank))
+    """Describe a rank that is still running, with the stacks that it has written."""
+    stacks = "\n\n".join(_thread_stacks(directory, rank))
     return Failure(rank, "was still running", stacks or "It gave no stack.", "running")
 
 
 def raised(directory: LaunchDirectory, world_size: int) -> list[Failure]:
+    """Return the errors that the ranks raised, with the likeliest root cause first."""
     found = [directory.get("failure", r) for r in range(world_size) if directory.has("failure", r)]
-    # By when each error first appeared, so that ranks with the same error stay in rank order.
-    first_seen = {failure.summary: at for at, failure in sorted(found, key=lambda f: -f[0])}
+    # The errors are sorted by when each message first appeared, so that ranks with the same error
+    # stay in rank order. Errors that only report a lost peer come last.
+    first_seen: dict[str, float] = {}
+    for raised_at, failure in found:
+        first_seen[failure.summary] = min(raised_at, first_seen.get(failure.summary, raised_at))
     return sorted(
         (failure for _, failure in found),
         key=lambda failure: (lost_a_peer(failure), first_seen[failure.summary]),

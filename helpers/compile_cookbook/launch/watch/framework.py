@@ -1,4 +1,4 @@
-"""The agent's view of a launch whose ranks a framework started."""
+"""Watching a launch whose ranks are started by a framework's launcher."""
 
 from dataclasses import replace
 
@@ -16,7 +16,8 @@ class FrameworkLaunch(Watched):
         super().__init__(directory, request)
         self._ranks = range(request.world_size)
         self._local: dict[int, psutil.Process | None] = {}
-        self._died: list[int] = []  # In the order in which their deaths were noticed.
+        # These ranks are in the order in which their deaths were noticed.
+        self._died: list[int] = []
 
     def _unfinished(self) -> list[int]:
         has = self.directory.has
@@ -39,32 +40,40 @@ class FrameworkLaunch(Watched):
         died_silently = set(self._died) & set(self._unfinished())
         return LAUNCHER_GRACE_SECONDS if died_silently or self.raised() else None
 
-    def _own_failure(self) -> list[Failure]:
-        own = self.directory.launcher
-        if own.has("value", 0):
+    def _launcher_failure(self) -> list[Failure]:
+        """Return the failure of the process that ran the launcher, if that process failed."""
+        launcher = self.directory.launcher
+        if launcher.has("value", 0):
             return []
-        found = failures.raised(own, 1) or [failures.death(own, 0, None)]
-        story = f"{own.text('log', 0)[-6000:]}\n{own.text('stack', 0)}".strip()
-        return [replace(found[0], rank=LAUNCHER_RANK, story=story)]
+        found = failures.raised(launcher, 1) or [failures.death(launcher, 0, None)]
+        output = f"{launcher.text('log', 0)[-6000:]}\n{launcher.text('stack', 0)}".strip()
+        return [replace(found[0], rank=LAUNCHER_RANK, story=output)]
 
     def explain(self) -> list[Failure]:
-        """The root cause first: a rank's own error, a rank's death, or else the launcher's."""
+        """Put the root cause first: a rank's error, a rank's death, or the launcher's failure."""
         directory, unfinished = self.directory, self._unfinished()
         raised = self.raised()
         if raised and not failures.lost_a_peer(raised[0]):
             return raised
         began = [rank for rank in unfinished if directory.has("process", rank)]
-        silent = [rank for rank in began if not directory.text("stopped", rank)]
-        silent = silent if silent or raised else began
-        if dead := [rank for rank in self._died if rank in silent][:1] or silent:
-            told = directory.launcher.text("log", 0)[-3000:]
+        # A rank that the launcher stopped with SIGTERM is blamed only if nothing else can be.
+        suspects = [rank for rank in began if not directory.text("stopped", rank)]
+        if not (suspects or raised):
+            suspects = began
+        if dead := [rank for rank in self._died if rank in suspects][:1] or suspects:
+            launcher_output = directory.launcher.text("log", 0)[-3000:]
             deaths = (failures.death(directory, rank, None) for rank in dead)
-            return [replace(d, story=f"{d.story}\n{told}".strip()) for d in deaths]
-        never = [Failure(rank, "was never started by the launcher", "") for rank in unfinished]
-        return raised or self._own_failure() or never
+            return [
+                replace(death, story=f"{death.story}\n{launcher_output}".strip())
+                for death in deaths
+            ]
+        never_started = [
+            Failure(rank, "was never started by the launcher", "") for rank in unfinished
+        ]
+        return raised or self._launcher_failure() or never_started
 
     def explain_timeout(self) -> list[Failure]:
-        """A worker writes its own stack when time runs out, since it may be on another machine."""
+        """Each worker writes its own stack when time runs out, since it may be on another node."""
         unfinished = self._unfinished()
         running = [rank for rank in unfinished if self.directory.has("process", rank)]
         found = self.whereabouts(running, [rank for rank in self._ranks if rank not in unfinished])

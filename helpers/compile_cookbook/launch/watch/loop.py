@@ -10,7 +10,7 @@ from ..processes import wait_until
 from ..protocol import LaunchDirectory, Outcome, Request
 from . import failures
 
-# How long a launcher gets to say what it knows about a rank that has failed.
+# After a rank has failed, its launcher gets this long to report what it knows.
 LAUNCHER_GRACE_SECONDS = 8.0
 
 
@@ -27,35 +27,40 @@ class Watched(ABC):
 
     @abstractmethod
     def has_ended(self) -> bool:
-        """The loop calls this first in each round."""
+        """Return whether the launch is over. The loop calls this first in each round."""
 
     @abstractmethod
     def seconds_of_grace(self) -> float | None:
-        """If a rank has failed, how long to wait for the rest of the story. Otherwise None."""
+        """Return how long to wait for further errors if a rank has failed, and otherwise None."""
 
     @abstractmethod
     def explain(self) -> list[Failure]:
-        """What went wrong, with the root cause first. It is empty if the launch went well."""
+        """Return the failures, with the root cause first. A launch that went well has none."""
 
     @abstractmethod
     def explain_timeout(self) -> list[Failure]:
-        """Where each rank was when time ran out."""
+        """Report where each rank was when time ran out."""
 
     def close(self) -> None:  # noqa: B027 - most launches have nothing to do here
-        """The agent ends the processes on this machine after this call."""
+        """Clean up after the launch. The agent ends the local processes after this call."""
 
     def raised(self) -> list[Failure]:
         return failures.raised(self.directory, self.world_size)
 
     def whereabouts(self, running: Collection[int], finished: Collection[int]) -> list[Failure]:
-        """The running ranks must have been asked to write their stacks."""
+        """Report the stack of each running rank, and which ranks had finished.
+
+        The caller must already have asked the running ranks to write their stacks.
+        """
         wait_until(lambda: all(self.directory.text("stack", rank) for rank in running), 5.0)
-        time.sleep(0.1 if running else 0)  # A stack is written line by line.
+        if running:
+            time.sleep(0.1)  # A stack is written line by line, so it may not be complete yet.
         stuck = [failures.stuck(self.directory, rank) for rank in running]
         return stuck + [Failure(rank, "had finished", "", "finished") for rank in finished]
 
 
 def watch(launch: Watched, pause: Callable[[], object]) -> Outcome:
+    """Poll the launch until it ends, fails or runs out of time. `pause` waits between rounds."""
     outcome, give_up_at = Outcome(), math.inf
     try:
         # A process of the job creates this file when it finds that the run is of no use.

@@ -1,4 +1,4 @@
-"""A launch whose ranks the agents started themselves."""
+"""Watching a launch whose ranks the agents started themselves."""
 
 from contextlib import suppress
 
@@ -21,7 +21,7 @@ class OwnLaunch(Watched):
         return len(self._with_file("value")) == self.world_size
 
     def seconds_of_grace(self) -> float | None:
-        """The rank that caused a failure may be about to report its own error, or to die."""
+        """Wait briefly after a failure, since the rank that caused it may not have reported yet."""
         return 0.2 if self._died() or self._with_file("failure") else None
 
     def explain(self) -> list[Failure]:
@@ -29,12 +29,13 @@ class OwnLaunch(Watched):
         deaths = [failures.death(directory, r, directory.get("exit", r)) for r in self._died()]
         if not (self.request.peer_stacks and (deaths or raised)):
             return deaths or raised
-        return deaths + raised + self._others({failure.rank for failure in deaths + raised})
+        return deaths + raised + self._other_ranks({failure.rank for failure in deaths + raised})
 
     def explain_timeout(self) -> list[Failure]:
-        return self._others(set())
+        return self._other_ranks(set())
 
-    def _others(self, failed: set[int]) -> list[Failure]:
+    def _other_ranks(self, failed: set[int]) -> list[Failure]:
+        """Ask the ranks that did not fail for their stacks, and report where each one is."""
         others = [rank for rank in self._with_file("process") if rank not in failed]
         running = [rank for rank in others if not self.directory.has("value", rank)]
         for rank in running:

@@ -12,6 +12,7 @@ from ..instructions import PARENT, RunInstructions
 
 
 def around_process_group(before: Callable[[], None], after: Callable[[], object]) -> None:
+    """Call `before` and `after` around every call of `init_process_group`."""
     aliases = dist.distributed_c10d, dist.device_mesh
 
     @patches.around(dist, "init_process_group", patches.Layer.OBSERVER, aliases)
@@ -22,11 +23,15 @@ def around_process_group(before: Callable[[], None], after: Callable[[], object]
 
 
 def watch_children(instructions: RunInstructions) -> None:
-    """In a rank that the check started as torchrun would. Its children may be the real ranks."""
-    rank = os.getpid()
+    """End the run if a forked child creates a process group while this rank has none.
+
+    The check started this process as torchrun would, but in that case the script starts its own
+    ranks, and it must be run as a command instead.
+    """
+    rank_pid = os.getpid()
 
     def before() -> None:
-        if os.getpid() != rank and os.environ[PARENT] == "alone":
+        if os.getpid() != rank_pid and os.environ[PARENT] == "alone":
             instructions.end_run(Event.STARTS_RANKS)
 
     around_process_group(before, lambda: os.environ.update({PARENT: "grouped"}))

@@ -1,4 +1,4 @@
-"""A process under a check has imported torch: find out whether it is a rank, and watch it if so.
+"""Finding out whether a process that has imported torch is a rank, and watching it if it is.
 
 A rank is a process that joins a process group or steps an optimizer, and whose parent is no rank.
 That leaves out launchers, data-loader workers and compile workers.
@@ -34,29 +34,42 @@ _HELPER = re.compile(r".*/_inductor/.*|.*/ray/(dashboard|autoscaler|_private/(lo
 
 
 def _program() -> str:
+    """Return the script or the module that this interpreter was started with."""
     return next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
 
 
 def _spawn_index() -> int | None:
-    """Of a process that multiprocessing has spawned. A forked one inherits its parent's seed."""
+    """Return this process's index among the children that multiprocessing started, or None."""
     found = re.fullmatch(r"\w*Process-(\d+)", multiprocessing.current_process().name)
     return int(found[1]) - 1 if found else None
 
 
 def _identity() -> str:
-    """What tells this process from its peers before it has a rank, and is alike in every run."""
+    """Return text that tells this process from its peers before it has a rank.
+
+    The text is the same in every run, so that it can serve as a seed. It is empty if nothing tells
+    the processes apart.
+    """
     names = sorted(name for name in os.environ if re.search(r"(RANK|PROCID)$", name))
-    marks = [*(os.environ[name] for name in names), *{_spawn_index()} - {None}]
-    numbers = re.findall(r"(?:^|[ =])(\d{1,3})(?= |$)", " ".join(sys.orig_argv))
-    return " ".join(map(str, marks or numbers * (not _is_rays_worker())))
+    marks = [os.environ[name] for name in names]
+    if (index := _spawn_index()) is not None:
+        marks.append(str(index))
+    if not (marks or _is_rays_worker()):
+        # The rank may be one of the small numbers on the command line, as in `--rank 1`.
+        marks = re.findall(r"(?:^|[ =])(\d{1,3})(?= |$)", " ".join(sys.orig_argv))
+    return " ".join(marks)
 
 
 def _is_rays_worker() -> bool:
     return _program().endswith(("default_worker.py", "setup_worker.py"))
 
 
-def _seed_when_told_apart() -> Callable[[int], None]:
-    """Seeds now. What it returns seeds again by rank, except what the script has seeded since."""
+def _seed_process() -> Callable[[int], None]:
+    """Seed the random generators, and return a function to call once the rank is known.
+
+    If this process had no identity, all ranks have got the same seed. The function then reseeds
+    each generator by rank, unless the script has seeded that generator itself in the meantime.
+    """
     seed_script(identity := _identity())
     first_seed, numpy_state = torch.initial_seed(), numpy_random_state()
     python_state = random.getstate()
@@ -73,6 +86,7 @@ def _seed_when_told_apart() -> Callable[[int], None]:
 
 
 def _watch_as_candidate(instructions: RunInstructions) -> None:
+    """Install the instruments in a process that may turn out to be a rank later."""
     from ...launch.in_rank.attached import Attachment
     from ...launch.protocol import LaunchDirectory
     from ..instruments import install_instruments
@@ -82,12 +96,12 @@ def _watch_as_candidate(instructions: RunInstructions) -> None:
     )
 
     def join() -> bool:
-        """Become a rank, if this process is one."""
+        """Announce this process if it has turned out to be a rank, and return whether it is."""
         grouped = dist.is_initialized()
         if not attachment.is_rank and grouped and os.environ.get(PARENT) == "alone":
             instructions.end_run(Event.STARTS_RANKS)
         if not (attachment.is_rank or PARENT in os.environ) and (
-            grouped or not own.needs_process_group
+            grouped or not instrumented.needs_process_group
         ):
             rank = dist.get_rank() if grouped else int(os.environ.get("RANK", _spawn_index() or 0))
             size = dist.get_world_size() if grouped else int(os.environ.get("WORLD_SIZE", 1))
@@ -97,7 +111,7 @@ def _watch_as_candidate(instructions: RunInstructions) -> None:
             os.environ[PARENT] = "grouped" if grouped else "alone"
         return attachment.is_rank
 
-    own, script_ended = install_instruments(instructions, is_rank=join)
+    instrumented, script_ended = install_instruments(instructions, is_rank=join)
     attachment.on_end.append(script_ended)
     around_process_group(lambda: None, join)
     layer = patches.Layer.ENVIRONMENT
@@ -108,10 +122,11 @@ def _watch_as_candidate(instructions: RunInstructions) -> None:
         """torch catches the function's errors itself, so they are reported before that."""
         wrap(attachment.reporting(function), *rest)
 
-    seed_by_rank = _seed_when_told_apart()
+    seed_by_rank = _seed_process()
 
 
 def attach(folder: Path) -> None:
+    """Set up a process that has just imported torch, according to the instructions in `folder`."""
     instructions: RunInstructions = pickle.loads((folder / "instructions").read_bytes())
     parent, program = os.environ.get(PARENT), _program()
     if _HELPER.fullmatch(program):

@@ -1,6 +1,7 @@
-"""The first code of each Python process under a check. It is copied into the run's folder.
+"""The code that each Python process of a checked job runs first.
 
-It needs only the standard library, since the interpreter may be of another environment.
+This file is copied into the run's folder. It imports only the standard library at the top, because
+the interpreter may belong to another environment.
 """
 
 import importlib.machinery
@@ -17,7 +18,10 @@ _FOLDER = Path(__file__).parent
 
 
 def _guarded(action: Callable[[], object]) -> None:
-    """A process that cannot be watched must not go on, or it would train unprotected."""
+    """Run `action`, and stop the whole run if it fails.
+
+    A process that cannot be watched must not go on, because it would train outside the sandbox.
+    """
     try:
         action()
     except Exception:
@@ -32,13 +36,18 @@ def _attach() -> None:
 
 
 def _start_again_in_the_sandbox(variables: dict[str, str]) -> None:
-    """A launcher may pass on only some variables, as DeepSpeed's does with PYTHONPATH."""
+    """Restart this interpreter with the sandbox's environment variables.
+
+    They can be missing because a launcher may pass on only some variables. DeepSpeed's launcher
+    passes on PYTHONPATH, for example, but not LD_PRELOAD.
+    """
     if all(os.environ.get(name) == value for name, value in variables.items()):
         raise RuntimeError("This interpreter did not load the sandbox's library from LD_PRELOAD.")
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | variables)
 
 
 def _start() -> None:
+    """Import this package by its path, enter the sandbox, and attach once torch is imported."""
     run = json.loads((_FOLDER / "run.json").read_bytes())
     spec: Any = importlib.util.spec_from_file_location("compile_cookbook", run["package"])
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -52,6 +61,7 @@ def _start() -> None:
 
 
 def _next_sitecustomize() -> None:
+    """Run the `sitecustomize` module that this file hides, if there is one."""
     rest = [entry for entry in sys.path if Path(entry) != _FOLDER]
     spec: Any = importlib.machinery.PathFinder.find_spec("sitecustomize", rest)
     if spec:
