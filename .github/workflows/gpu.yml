@@ -8,10 +8,11 @@ permissions:
 
 jobs:
   recipes:
+    # These actions run on Node 24, which needs version 2.327.1 or newer of the runner.
     runs-on: [self-hosted, gpu]
     timeout-minutes: 480
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           clean: false # Keeps .venv, and the finished cells of a sweep that ran out of time.
       - run: scripts/cookbook doctor -p device cuda
@@ -19,7 +20,7 @@ jobs:
       - name: Run every recipe on NCCL
         run: scripts/cookbook sweep grids/gpu.yaml --out cookbook-runs
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: gpu-results
           path: cookbook-runs
