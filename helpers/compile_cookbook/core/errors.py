@@ -1,11 +1,11 @@
-"""The exceptions. Callers see the first two."""
+"""The package's exceptions. Only UsageError and CheckFailed reach a caller."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class UsageError(ValueError):
-    """A request that cannot be run. Raised before any rank starts."""
+    """The request cannot be run. This is raised before any rank starts."""
 
 
 class CheckFailed(AssertionError):
@@ -13,11 +13,15 @@ class CheckFailed(AssertionError):
 
 
 class Unsupported(Exception):
-    """Raised in a launch that this machine cannot carry. The check's verdict is `unsupported`."""
+    """This machine cannot run the launch, so the check's verdict is `unsupported`."""
 
 
 class ObserverError(BaseException):
-    """A step could not be recorded. That is no fault of a script, which must not catch it."""
+    """A step could not be recorded.
+
+    The script is not at fault. This is a BaseException so that the script's `except Exception` does
+    not catch it.
+    """
 
 
 class NoRoom(ObserverError):
@@ -25,7 +29,7 @@ class NoRoom(ObserverError):
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:
-    """The error for a name that is not one of `valid`."""
+    """Return the error for a name that is not in `valid`, suggesting the closest one."""
     names = list(valid)
     close = get_close_matches(str(given), names, n=1)
     guess = f" Did you mean {close[0]}?" if close else ""

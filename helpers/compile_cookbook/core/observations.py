@@ -1,4 +1,4 @@
-"""What a script's rank notices beside the tensors of its steps, for warnings and for causes."""
+"""What a rank records besides tensors. Warnings and the search for a cause use it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,39 +9,46 @@ from .stacks import Stack
 
 @dataclass(frozen=True)
 class Miss:
-    """Parameters that were passed over, since a wrapper's prefix was in only one of two names."""
+    """Parameters that a load skipped, because the model and the state dict differ by a prefix.
+
+    A wrapper adds such a prefix to every name: `_orig_mod.` for torch.compile, `module.` for DDP.
+    """
 
     prefix: str
     where: str
-    name: str  # One of them.
+    name: str  # The name of one of the skipped parameters.
     count: int
 
 
 @dataclass(frozen=True)
 class Names:
-    """What became of copies and loads that go by name."""
+    """The effect of the loads and copies in which a script looks parameters up by name."""
 
-    prefix: str = ""  # One that the script was shown, and where.
+    # A wrapper's prefix that the script saw in a name. `where` is the line that saw it.
+    prefix: str = ""
     where: str = ""
-    moved: int = 0  # Copies of a parameter that changed during training.
-    still: int = 0
+    moved: int = 0  # How many copies of parameters, such as an EMA's, changed during training.
+    still: int = 0  # How many such copies never changed.
     loaded: frozenset[str] = frozenset()  # Parameters that began with a state dict's values.
     passed_over: bool = False  # A state dict had other values for a parameter.
-    strips_prefix: bool = False  # The script loaded a tensor whose key had one.
+    strips_prefix: bool = False  # The script loaded a tensor whose key had a prefix.
     missed_load: Miss | None = None
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """Of the run without compile, at its last step."""
+    """What one rank of the eager run had observed by its last step."""
 
     batches: tuple[str, ...] = ()  # A digest of each step's inputs. Empty where none was seen.
-    first_input: str = ""  # Of the first forward pass alone.
+    first_input: str = ""  # A digest of the inputs of the first forward pass only.
     random_forward: bool = False
-    data_ranks: frozenset[int] = frozenset()  # Empty if no wrapper names them.
-    frozen: dict[str, int] = field(default_factory=dict)  # Sizes, of those that training calls.
+    # The data-parallel ranks. It is empty if no wrapper says which they are.
+    data_ranks: frozenset[int] = frozenset()
+    # The number of elements of each frozen parameter that training uses.
+    frozen: dict[str, int] = field(default_factory=dict)
     never_updated: tuple[str, ...] = ()
-    stale_tensors: int = 0  # That an optimizer holds, and that no module or gradient reaches.
+    # How many tensors an optimizer holds that belong to no module and get no gradient.
+    stale_tensors: int = 0
     uninitialised: tuple[str, ...] = ()
     names: Names = Names()
     places: dict[str, str] = field(default_factory=dict)  # The file and line of each module.
@@ -49,20 +56,24 @@ class Inspection:
 
 @dataclass(frozen=True)
 class LateHook:
+    """A module hook that was registered too late for compiled code to be sure to run it."""
+
     module: str
-    where: str  # Of its function.
+    where: str  # The file and line of the hook's function.
 
 
 @dataclass(frozen=True)
 class Compilation:
-    """Of a compiled run, at its last step."""
+    """What one rank of a compiled run had compiled by its last step."""
 
-    sizes: dict[str, int] = field(default_factory=dict)  # Of the parameters in training.
+    # The number of elements of each parameter that is being trained.
+    sizes: dict[str, int] = field(default_factory=dict)
     compiled: frozenset[str] = frozenset()
-    vocabulary: frozenset[str] = frozenset()  # The embeddings and their head.
+    # The parameters of the embeddings and of the output head.
+    vocabulary: frozenset[str] = frozenset()
     limits: tuple[GaveUp, ...] = ()  # Every recompile limit that was hit.
     late_hooks: tuple[LateHook, ...] = ()
-    out_of_time: bool = False  # The watch ended for that reason.
+    out_of_time: bool = False  # The check ran out of time while it was watching for recompiles.
     stack: Stack = Stack.NONE
     blocks: str = ""  # An expression for the model's first repeated blocks.
 

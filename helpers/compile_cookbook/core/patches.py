@@ -17,13 +17,15 @@ from typing import Any
 class Layer(IntEnum):
     """A call passes through the last layer first, and reaches the original function at the end."""
 
-    ENVIRONMENT = auto()  # The sandbox, the launcher and the CUDA emulation.
-    CHANGE = auto()  # What makes one run differ from another.
+    ENVIRONMENT = auto()  # The sandbox, the launcher and the CUDA emulation patch here.
+    CHANGE = auto()  # These patches make one run differ from another.
     OBSERVER = auto()  # It is outermost so that it sees each call as the job made it.
 
 
 @dataclass
 class _Target:
+    """One patched attribute, with its original value and all of its patches."""
+
     owner: Any
     name: str
     original: Any
@@ -33,6 +35,7 @@ class _Target:
     installed: Any = None
 
     def install(self) -> None:
+        """Rebuild the attribute from the original value, applying the innermost layer first."""
         self.installed = self.original
         for _, make in sorted(self.patches, key=lambda patch: patch[0]):
             self.installed = make(self.installed)
@@ -73,12 +76,12 @@ def around(
     """A decorator. Each call of `owner.name` goes to `function(original, *args, **kwargs)`."""
 
     def register(function: Callable[..., Any]) -> None:
-        wrap(owner, name, functools.partial(_calling, function), layer, aliases)
+        wrap(owner, name, functools.partial(_patched_with, function), layer, aliases)
 
     return register
 
 
-def _calling(function: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def _patched_with(function: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, updated=())
     def patched(*args: Any, **kwargs: Any) -> Any:
         return function(original, *args, **kwargs)
@@ -86,11 +89,14 @@ def _calling(function: Callable[..., Any], original: Callable[..., Any]) -> Call
     return patched
 
 
-_PATCHED = _calling(print, print).__code__
+_PATCHED = _patched_with(print, print).__code__
 
 
 def caller() -> FrameType:
-    """Inside an `around` function: the frame that made the call, past any other patches."""
+    """Return the frame that called the patched function, skipping any other patches.
+
+    Call this only from inside a function that was registered with `around`.
+    """
     frame: Any = sys._getframe()
     while frame.f_code is not _PATCHED:
         frame = frame.f_back
@@ -107,13 +113,12 @@ def caller() -> FrameType:
 
 def undo(owner: Any, name: str) -> None:
     """Remove every patch of `owner.name`, unless the job has patched it since."""
-    if (target := _targets.pop((id(owner), name), None)) and getattr(
-        owner, name
-    ) is target.installed:
+    target = _targets.pop((id(owner), name), None)
+    if target and getattr(owner, name) is target.installed:
         target.patches.clear()
         target.install()
 
 
 def installed() -> list[tuple[Any, str]]:
-    """The owner and the name of everything that is patched in this process."""
+    """Return the owner and the name of everything that is patched in this process."""
     return [(holder, t.name) for t in _targets.values() for holder in (t.owner, *t.aliases)]

@@ -1,4 +1,4 @@
-"""A script's stack, the places where compile could go in it, and what a rank timed."""
+"""The places where torch.compile could go in a script, and the step times of a rank."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,9 +9,11 @@ class Site:
     """A call in the user's code that leads to making a DDP wrapper or an optimizer."""
 
     file: str
-    span: tuple[int, int, int, int]  # Its first line and column, and its last.
+    # The line and column where the call starts, and then where it ends.
+    span: tuple[int, int, int, int]
     has_torch: bool = True  # The name `torch` is known there.
-    in_class: str = ""  # For Lightning: the place is this class's configure_model instead.
+    # If this names a LightningModule, the place is its configure_model method and not the call.
+    in_class: str = ""
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,15 @@ class Target:
     blocks: tuple[str, ...]  # Each gives a list of repeated blocks.
     block_names: str  # Such as "4 × Block".
     ddp_call: Site | None = None  # Where the script itself wraps it.
-    has_side_effects: bool = False  # It has checkpointed blocks from transformers.
+    # The model has transformers blocks with activation checkpointing.
+    has_side_effects: bool = False
 
 
 @dataclass(frozen=True)
 class CompileSites:
     targets: tuple[Target, ...] = ()
-    own_compiles: tuple[str, ...] = ()  # The file and line of each.
+    # The file and line of each compile call that the script already has.
+    own_compiles: tuple[str, ...] = ()
     shards: bool = False  # FSDP's hooks are in the model, under whatever framework.
 
 
@@ -41,7 +45,7 @@ class Insertion:
 
 @dataclass(frozen=True)
 class Placement:
-    """One way to compile a script. The script's own compile calls are off under it."""
+    """One way to compile a script. The script's own compile calls are disabled while it applies."""
 
     name: str
     insertions: tuple[Insertion, ...] = ()
@@ -52,9 +56,12 @@ class Placement:
 
 @dataclass
 class Times:
-    """Of one rank. A step lasts from the end of one optimizer step to the end of the next."""
+    """The step times of one rank, in seconds.
 
-    first_step: float = 0.0  # From making the optimizer.
+    A step lasts from the end of one optimizer step to the end of the next.
+    """
+
+    first_step: float = 0.0  # This is measured from the creation of the optimizer.
     warm_up: list[float] = field(default_factory=list)
     compiled: list[float] = field(default_factory=list)  # One for each round.
     eager: list[float] = field(default_factory=list)

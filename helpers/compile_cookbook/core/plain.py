@@ -1,4 +1,7 @@
-"""Marking the module that a recipe's names count from. The mark survives a deep copy."""
+"""Marking the plain model, which is the model without any wrapper.
+
+Parameter names in a recipe's records are relative to this module. The mark survives a deep copy.
+"""
 
 from torch import nn
 
@@ -6,7 +9,7 @@ _MARK = "_compile_cookbook_plain_model"
 
 
 def mark_plain(model: nn.Module) -> None:
-    """Names count from this module, even once a LightningModule or the like holds it."""
+    """Make names relative to `model`, even after a LightningModule or a wrapper holds it."""
     first: dict[int, str] = {}
     named = model.named_parameters(remove_duplicate=False)
     names = {name: first.setdefault(id(parameter), name) for name, parameter in named}
@@ -18,5 +21,5 @@ def is_plain(module: nn.Module) -> bool:
 
 
 def tied_names(module: nn.Module) -> dict[str, str]:
-    """For each further name of a tied parameter, the one that `named_parameters` gives it."""
+    """Map each extra name of a tied parameter to the name that `named_parameters` reports."""
     return vars(module).get(_MARK, {})

@@ -1,4 +1,4 @@
-"""What a run leaves for the judge. Recipes, scripts and the reference all use this format."""
+"""What a run records for the judge. Recipes, scripts and the reference share this format."""
 
 from __future__ import annotations
 
@@ -21,11 +21,16 @@ class Event(StrEnum):
     """What happened on some rank of a run, whether or not the run got as far as a step."""
 
     CACHE_HIT = auto()
-    CACHE_PASSED_OVER = auto()  # For a graph whose entry could be stale.
+    # The compile cache was bypassed, because a graph's entry could be stale.
+    CACHE_PASSED_OVER = auto()
     FALLBACK_RANDOM = auto()
-    FLOAT32_REGION = auto()  # Under autocast, with a backward pass that autocast would narrow.
+    # A graph has a float32 region inside autocast, whose compiled backward pass would run in lower
+    # precision. See https://github.com/pytorch/pytorch/issues/179804.
+    FLOAT32_REGION = auto()
     LOSS_NOT_FINITE = auto()
-    PROJECTED = auto()  # And so the optimizers got stand-ins for their gradients.
+    # Large tensors were recorded as random projections, so the optimizers were given substitute
+    # gradients.
+    PROJECTED = auto()
     STARTS_RANKS = auto()
     SETS_VARIABLES = auto()  # A forked script set environment variables before it imported torch.
     KEEPS_A_COPY = auto()  # A recipe has a second set of the model's parameters, such as an EMA.
@@ -53,11 +58,14 @@ class InMemory:
 
 @dataclass(frozen=True)
 class Projected:
-    """A large tensor, of which only a sketch is kept. Equal tensors have equal sketches."""
+    """A large tensor, of which only a random projection is kept.
+
+    Equal tensors have equal projections.
+    """
 
     projection: Values
     dtype: torch.dtype
-    rms: float = field(compare=False)  # The sketch's estimate.
+    rms: float = field(compare=False)  # The tensor's RMS, as estimated from the projection.
     sample: Values | None = field(default=None, compare=False)  # Evenly spaced elements.
 
     def load(self) -> Tensor:
@@ -70,7 +78,7 @@ class TensorRecord:
     layout: Layout
 
 
-Table = Mapping[str, TensorRecord]  # By name in the plain model.
+Table = Mapping[str, TensorRecord]  # The keys are names in the plain model.
 
 
 def in_memory(tensors: Mapping[str, Tensor | None]) -> Table:
@@ -84,30 +92,31 @@ def in_memory(tensors: Mapping[str, Tensor | None]) -> Table:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What else was true of a step, for choosing an allowance and for naming a cause."""
+    """The circumstances of a step. They decide the tolerance, and help to name a cause."""
 
     device: str = "unknown"
     gpu: str | None = None
     float32_flags: Mapping[str, str] = field(default_factory=dict)
     tf32: bool = False  # One of those flags applies to a layer of the model.
     broadcasts_buffers: bool = False  # DDP sends rank 0's to the others before a forward pass.
-    sync_was_off: bool = False  # In DDP's last forward pass.
+    sync_was_off: bool = False  # DDP's last forward pass ran with synchronisation turned off.
     has_sparse_embedding: bool = False
     memory_budget: float = 1.0
-    # Of every graph compiled so far, whether or not it trained.
+    # The next two fields cover every graph compiled so far, even one that was not used in training.
     backends: Sequence[str] = ()
     low_precision: str = ""  # Such as bf16.
-    # Of this step's graphs.
+    # The next three fields describe the graphs that ran in this step.
     drew_random: bool = False
     compiled_update: bool = False
     low_precision_update: bool = False  # The compiled optimizer has 16-bit values, as Muon does.
     seed: int = 0  # What torch was last seeded with.
     numpy_state: bytes = b""  # Dynamo turns draws from this generator into draws from torch's.
-    # Of its communication.
-    collectives: int = 0  # Since the run began.
+    # The remaining fields describe the communication between ranks.
+    collectives: int = 0  # How many have run since the run began.
     exchanged_activations: bool = False  # Known only in a run with WatchExchanges.
-    sent_activations: bool = False  # From one rank to another, as in a pipeline.
-    routed_activations: bool = False  # By all-to-all, as to experts.
+    sent_activations: bool = False  # One rank sent activations to another, as in a pipeline.
+    # Activations went through an all-to-all, as they do to reach experts.
+    routed_activations: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,14 +125,16 @@ class Step:
 
     loss: float | None = None  # An early pipeline stage has none.
     gradients: Table = field(default_factory=dict)
-    weights: Table = field(default_factory=dict)  # After the step, of the parameters it updated.
-    before: Table = field(default_factory=dict)  # Before it, of every trainable parameter.
+    # The parameters that the step updated, with their values after it.
+    weights: Table = field(default_factory=dict)
+    # Every trainable parameter, with its value before the step.
+    before: Table = field(default_factory=dict)
     buffers: Table = field(default_factory=dict)
     # An optimizer such as LBFGS evaluates its closure more than once.
     later_gradients: Sequence[Table] = ()
     closure_losses: Sequence[float | None] = ()
-    backward_passes: int = 0  # Since the run began.
-    random_state: Sequence[bytes] = ()  # Of torch's generators.
+    backward_passes: int = 0  # How many have run since the run began.
+    random_state: Sequence[bytes] = ()  # The state of each of torch's generators.
     conditions: Conditions = Conditions()
 
 
@@ -138,13 +149,15 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Recording:
-    """One run."""
+    """Everything that the ranks of one run recorded."""
 
-    steps: list[list[Step]] = field(default_factory=list)  # [step - 1][rank], while all recorded.
+    # The index is [step - 1][rank]. Only steps that every rank recorded are included.
+    steps: list[list[Step]] = field(default_factory=list)
     ranks: list[RankFacts] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)  # The root cause first.
+    failures: list[Failure] = field(default_factory=list)  # The root cause comes first.
     timed_out: bool = False
-    backends: list[str] = field(default_factory=list)  # Also of a compile that failed.
+    # This includes the backend of a compile that failed.
+    backends: list[str] = field(default_factory=list)
     events: frozenset[Event] = frozenset()
     # These lists have an entry for each rank.
     inspections: list[Inspection] = field(default_factory=list)
@@ -154,6 +167,6 @@ class Recording:
     compile_sites: list[CompileSites] = field(default_factory=list)
     times: list[Times] = field(default_factory=list)
     returned: list[Any] = field(default_factory=list)  # What a recipe's function returned.
-    logs: dict[str, str] = field(default_factory=dict)  # By the name of the run and the rank.
+    logs: dict[str, str] = field(default_factory=dict)  # Each key names the run and the rank.
     # The last output of each rank of a script that ended, without an error, before its first step.
     ended_early: list[Failure] = field(default_factory=list)

@@ -41,7 +41,7 @@ def numpy_random_state() -> bytes:
 
 
 def python_random_state() -> bytes:
-    """Changes when anything draws from Python's or NumPy's global generator."""
+    """Return bytes that change with each draw from Python's or NumPy's global generator."""
     return pickle.dumps(random.getstate()) + numpy_random_state()
 
 

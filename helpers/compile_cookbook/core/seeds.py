@@ -9,14 +9,15 @@ from .system.imports import when_imported
 
 
 def seed_for(*key: object) -> int:
-    """Different keys give unrelated seeds."""
+    """Derive a 32-bit seed from `key`. Different keys give unrelated seeds."""
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
 
 
 def seed_script(rank: int | str) -> None:
-    """Use the same seed in every run, and another one on every rank.
+    """Give each rank a seed of its own, which is the same in every run.
 
-    The ranks of a script that seeds nothing also start differently in a plain launch.
+    The seeds differ between ranks because the ranks of an unseeded script also start differently
+    when it is launched without a check.
     """
     seed = seed_for("script", rank)
 

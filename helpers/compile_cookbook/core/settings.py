@@ -35,20 +35,20 @@ class Settings:
     timeout: float = 900.0
     results_dir: Path | None = None
     ray_address: str | None = None
-    link_mbit: int = 1000  # For a timing on CPUs. 0 leaves the link as it is.
-    rounds: int = 20  # Of a timing.
+    link_mbit: int = 1000  # The link speed for a timing on CPUs. 0 means no limit.
+    rounds: int = 20  # How many rounds a timing has.
     pp_size: int = 1  # Ranks that share a batch, each with its own stages of the model.
     cp_size: int = 1  # Ranks that share a batch, each with a part of every sequence.
-    sequence_length: int | None = None  # None is the workload's own.
-    depth: int | None = None  # Its number of blocks, likewise.
-    experts: int | None = None  # Each block's MLP becomes a mixture of so many.
+    sequence_length: int | None = None  # If it is None, the workload's own length is used.
+    depth: int | None = None  # The number of blocks. If it is None, the workload's own is used.
+    experts: int | None = None  # If set, each block's MLP becomes a mixture of this many experts.
 
     @property
     def topology(self) -> Topology:
         return Topology(self.world_size, self.tp_size, self.pp_size, self.cp_size)
 
     def updated(self, values: Mapping[str, object]) -> Self:
-        """A copy with `values` parsed and checked. They may be text, as papermill passes them."""
+        """Return a copy with `values` parsed and checked. They may be text, as from papermill."""
         for name in values:
             if name not in _PARSERS:
                 raise unknown("parameter", name, NAMES)
@@ -59,7 +59,7 @@ def _is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
 
 
-def _whole(least: int) -> Callable[[str, object], int]:
+def _whole_number(least: int) -> Callable[[str, object], int]:
     def parse(name: str, value: object) -> int:
         text = str(value).strip().removesuffix(".0")
         if not (text.isascii() and text.isdigit() and len(text) < 19 and int(text) >= least):
@@ -69,8 +69,8 @@ def _whole(least: int) -> Callable[[str, object], int]:
     return parse
 
 
-def _whole_or_none(least: int) -> Callable[[str, object], int | None]:
-    return lambda name, value: None if _is_none(value) else _whole(least)(name, value)
+def _whole_number_or_none(least: int) -> Callable[[str, object], int | None]:
+    return lambda name, value: None if _is_none(value) else _whole_number(least)(name, value)
 
 
 def _seconds(name: str, value: object) -> float:
@@ -142,7 +142,7 @@ def _directory(name: str, value: object) -> Path | None:
 
 
 def writable_directory(name: str, value: str | Path) -> Path:
-    """`value` as an absolute path, once it is known that files can be made there."""
+    """Return `value` as an absolute path. Raise UsageError if files cannot be made there."""
     path = Path(value).expanduser().absolute()
     existing = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not existing.is_dir():
@@ -153,8 +153,8 @@ def writable_directory(name: str, value: str | Path) -> Path:
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "world_size": _whole(1),
-    "tp_size": _whole(1),
+    "world_size": _whole_number(1),
+    "tp_size": _whole_number(1),
     "backend": _backend,
     "variant_backend": _backend,
     "optimize_ddp": _optimize_ddp,
@@ -163,18 +163,18 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "mode": _mode,
     "model": lambda name, value: value,  # workloads.resolve checks it, by importing it.
     "precision": _choice("fp32", "bf16"),
-    "steps": _whole(1),
-    "batch_size": _whole_or_none(1),
-    "seed": _whole(0),
+    "steps": _whole_number(1),
+    "batch_size": _whole_number_or_none(1),
+    "seed": _whole_number(0),
     "timeout": _seconds,
     "results_dir": _directory,
     "ray_address": _ray_address,
-    "link_mbit": _whole(0),
-    "rounds": _whole(1),
-    "pp_size": _whole(1),
-    "cp_size": _whole(1),
-    "sequence_length": _whole_or_none(1),
-    "depth": _whole_or_none(1),
-    "experts": _whole_or_none(2),
+    "link_mbit": _whole_number(0),
+    "rounds": _whole_number(1),
+    "pp_size": _whole_number(1),
+    "cp_size": _whole_number(1),
+    "sequence_length": _whole_number_or_none(1),
+    "depth": _whole_number_or_none(1),
+    "experts": _whole_number_or_none(2),
 }
 NAMES = tuple(item.name for item in fields(Settings))

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 class RankChange:
     """One way in which the ranks of a run differ from a plain launch. See instrument/changes/."""
 
-    # A check repeats its two main runs with small changes, and leaves this out of the repetitions.
+    # A check repeats its two main runs with small changes. If this is true, those repetitions leave
+    # this change out.
     only_in_main_run: ClassVar[bool] = False
 
     def apply(self, rank: Rank) -> None:
@@ -26,7 +27,7 @@ Change = TypeVar("Change", bound=RankChange)
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Equal specifications stand for the same run, which a check makes only once."""
+    """How to launch one run. A check launches equal specifications only once."""
 
     label: str = field(compare=False)  # What progress lines and log files call the run.
     compiled: bool

@@ -25,7 +25,10 @@ class Stack(StrEnum):
 
 @dataclass(frozen=True)
 class Page:
-    """A stack's page. No verdict is typed here: the site takes those from the page's own run."""
+    """The page of the site for one stack.
+
+    It has no verdict, because the site takes verdicts from the run of the page's notebook.
+    """
 
     title: str
     recipe: str  # The name of its notebook, and of its script in examples/.

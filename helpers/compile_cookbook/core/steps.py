@@ -16,16 +16,22 @@ def side_by_side(by_rank: list[list[Step]]) -> list[list[Step]]:
     aligned = []
     for rank, steps in enumerate(by_rank):
         elsewhere = set[str]().union(*held[:rank], *held[rank + 1 :])
-        aligned.append(_joined(steps, elsewhere) if len(steps) > fewest else steps)
+        aligned.append(_merge_extra_steps(steps, elsewhere) if len(steps) > fewest else steps)
     return [list(ranks) for ranks in zip(*aligned, strict=False)]
 
 
-def _joined(steps: list[Step], elsewhere: set[str]) -> list[Step]:
+def _merge_extra_steps(steps: list[Step], elsewhere: set[str]) -> list[Step]:
+    """Merge each step that updated only this rank's own parameters into a neighbouring step.
+
+    `elsewhere` has the names of the parameters that the other ranks hold.
+    """
     is_shared = [not elsewhere.isdisjoint(step.weights) for step in steps]
     shared = [step for step, keep in zip(steps, is_shared, strict=True) if keep]
     for index, extra in enumerate(steps):
         # The loop steps the extra optimizer either before the shared one or after it.
-        partner = sum(is_shared[:index]) - is_shared[0]
+        partner = sum(is_shared[:index])
+        if is_shared[0]:
+            partner -= 1
         if not is_shared[index] and partner < len(shared):
             step = shared[partner]
             gradients = {name: extra.gradients[name] for name in extra.weights}

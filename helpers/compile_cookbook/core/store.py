@@ -65,6 +65,7 @@ class Inline:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
+    """Return the tensor's elements as contiguous bytes on the CPU."""
     tensor = tensor.detach()
     dense = tensor if tensor.layout == torch.strided else tensor.to_dense()
     flat = torch.empty(dense.numel(), dtype=dense.dtype, device="cpu")
@@ -73,7 +74,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 class _Pickler(pickle.Pickler):
-    """Leaves the folder out of a tensor's path, since another node may read the record."""
+    """Stores a tensor's path without its folder, because another node may read the record."""
 
     def persistent_id(self, value: object) -> str | None:
         return value.name if isinstance(value, Path) else None
@@ -95,7 +96,8 @@ class Store:
 
     @property
     def directory(self) -> Path:
-        (path := self.scratch / self.name).mkdir(exist_ok=True)
+        path = self.scratch / self.name
+        path.mkdir(exist_ok=True)
         return path
 
     def put_tensor(self, tensor: Tensor) -> Values:
@@ -109,19 +111,23 @@ class Store:
         return Stored(path, tensor.dtype, tuple(tensor.shape))
 
     def put_projection(self, tensor: Tensor, *, with_sample: bool) -> Projected:
+        """Store a random projection of `tensor`. `with_sample` also keeps up to 4,096 elements."""
         sums, numel = projection(tensor), max(1, tensor.numel())
-        dense = tensor.to_dense() if with_sample else None
-        sample = None if dense is None else self.put_tensor(dense.flatten()[:: 1 + numel // 4096])
+        sample = None
+        if with_sample:
+            stride = 1 + numel // 4096
+            sample = self.put_tensor(tensor.to_dense().flatten()[::stride])
         return Projected(
             self.put_tensor(sums), tensor.dtype, float(sums.norm()) / numel**0.5, sample
         )
 
     def put(self, part: RecordKind, rank: int, number: int, value: object) -> None:
-        _Pickler(buffer := io.BytesIO()).dump(value)
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(value)
         write_atomic(self.directory / f"rank{rank}.{part}{number}", buffer.getvalue())
 
     def get(self, part: RecordKind, rank: int, numbers: Iterable[int]) -> Any:
-        """What the rank wrote at the last of these steps at which it wrote anything, or None."""
+        """Return the rank's latest record among the steps `numbers`, or None if it has none."""
         for number in sorted(numbers, reverse=True):
             if (path := self.directory / f"rank{rank}.{part}{number}").exists():
                 reader = _Unpickler(io.BytesIO(path.read_bytes()))
@@ -130,7 +136,7 @@ class Store:
         return None
 
     def note_backend(self, name: str) -> None:
-        """Called as a compile starts, since it may be the last thing that the rank does."""
+        """Record the backend as soon as a compile starts, because the rank may not survive it."""
         (self.directory / f"{safe_stem(name)}.backend").touch()
 
     def note(self, event: Event) -> None:
@@ -142,7 +148,11 @@ class Store:
     def read(
         self, launches: Sequence[tuple[range, int]], failures: list[Failure], timed_out: bool
     ) -> Recording:
-        """`launches` has the steps and the world size of each start. A restart makes two."""
+        """Read the whole run back.
+
+        `launches` has the steps and the world size of each launch. A run with a restart has two
+        launches.
+        """
         steps: list[list[Step]] = []
         ranks: dict[int, RankFacts] = {}
         for numbers, world_size in launches:
@@ -175,7 +185,10 @@ class Store:
 
 
 def _across_restart(before: RankFacts, after: RankFacts) -> RankFacts:
-    """What the rank ended with, except that it must have compiled on both sides."""
+    """Merge a rank's facts from before and after a restart.
+
+    The rank counts as compiled only as far as it was compiled both times.
+    """
     if not after.losses:
         return before
     return replace(

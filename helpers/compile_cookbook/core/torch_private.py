@@ -1,6 +1,6 @@
-"""Private torch APIs. The only other uses are in instrument/.
+"""Uses of private torch APIs. The only other uses are in instrument/.
 
-Imports are local: most callers of this package never need Dynamo.
+Dynamo is imported inside the functions, because most callers of this package never need it.
 """
 
 import importlib
@@ -83,11 +83,11 @@ def configure_compiler(*, optimize_ddp: bool | str | None, fallback_random: bool
         config.fallback_random = True
 
 
-parse_to = torch._C._nn._parse_to  # What Module.to reads its arguments with.
+parse_to = torch._C._nn._parse_to  # `Module.to` parses its arguments with this.
 
 
 def enter_everywhere(mode: Callable[[], TorchFunctionMode], layer: patches.Layer) -> None:
-    """Put a new `mode()` in force in this thread, in every later one, and in backward passes."""
+    """Enter a new `mode()` in this thread, in every later thread, and in backward passes."""
     kind = type(mode().__enter__())
 
     def in_backward_passes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,7 +108,7 @@ def enter_everywhere(mode: Callable[[], TorchFunctionMode], layer: patches.Layer
 
 
 def trace_as_python(names: list[str]) -> None:
-    """Have Dynamo step into these functions of torch, which have been replaced."""
+    """Make Dynamo trace into the named torch functions, which we have replaced with our own."""
     from torch._dynamo import trace_rules
     from torch._dynamo.variables import UserDefinedClassVariable
 
@@ -117,11 +117,15 @@ def trace_as_python(names: list[str]) -> None:
         for name in names:
             rules.pop(name, None)
     trace_rules.clear_lru_cache()
-    UserDefinedClassVariable._in_graph_classes()  # Cached from now on, with CUDA's real classes.
+    # This call caches its result while CUDA's classes are still the real ones.
+    UserDefinedClassVariable._in_graph_classes()
 
 
 def edit_traced_nodes(edit: Callable[[str, Any, Any, Any], tuple[Any, Any, Any]]) -> None:
-    """`edit` gets each node's kind, target, args and kwargs, and returns the last three."""
+    """Let `edit` rewrite each node that Dynamo traces.
+
+    It receives the node's kind, target, args and kwargs, and returns the last three.
+    """
     tracer: Any = importlib.import_module("torch._dynamo.output_graph").SubgraphTracer
 
     @patches.around(tracer, "create_proxy", patches.Layer.ENVIRONMENT)
@@ -143,27 +147,39 @@ def configure(module: str, name: str, value: object) -> None:
 
 
 def backward_follows_autocast() -> bool:
-    """Whether a compiled backward pass runs under the autocast of its forward pass."""
+    """Return whether a compiled backward pass runs under the autocast of its forward pass.
+
+    That is torch's default, and it differs from eager when `backward()` is called outside autocast:
+    https://github.com/pytorch/pytorch/issues/179804. This function can go once no supported torch
+    has that behaviour.
+    """
     config = importlib.import_module("torch._functorch.config")
     return config.backward_pass_autocast == "same_as_forward"
 
 
 def allow_global_hooks() -> None:
-    """A compiled module warns of them, and a script may have made warnings errors."""
+    """Silence the warning that a compiled module gives about global module hooks.
+
+    The check installs such hooks, and a script may have turned warnings into errors.
+    """
     patches.replace(
         nn.modules.module, "_has_any_global_hook", lambda: False, patches.Layer.OBSERVER
     )
 
 
 def module_hooks(module: nn.Module) -> dict[int, Any]:
-    """By their handles' ids, which count up."""
+    """Return a module's hooks by the ids of their handles. A later hook has a higher id."""
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     hooks = (item for kind in kinds for item in vars(module).get(kind, {}).items())
     return {k: h.hook if isinstance(h, nn.modules.module._WrappedHook) else h for k, h in hooks}
 
 
 def is_being_traced() -> bool:
-    """By TorchScript, export or torch.func, under which a tensor's values cannot be read."""
+    """Return whether the values of tensors cannot be read at the moment.
+
+    That is so under TorchScript tracing, fake tensors (as in export), torch.func and CUDA graph
+    capture.
+    """
     fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     transformed = torch._C._are_functorch_transforms_active()
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -175,7 +191,7 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 
 def compiled_methods(module: nn.Module) -> list[str]:
-    """Methods that were replaced by compiled ones on this instance, as Lightning's Trainer does."""
+    """Name the methods that were replaced by compiled ones on this instance, as Lightning does."""
     return [
         name
         for name, value in vars(module).items()
@@ -189,23 +205,25 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 
 def tensor_attributes(module: nn.Module) -> list[str]:
-    """Its parameters, and the plain tensors that a wrapper may have put in their place."""
+    """Name the module's parameters, and any plain tensors that a wrapper put in their place."""
     plain = (name for name, value in vars(module).items() if isinstance(value, Tensor))
     return [*vars(module)["_parameters"], *plain]
 
 
 def is_constructed(module: nn.Module) -> bool:
+    """Return whether `nn.Module.__init__` has run on `module`."""
     return {"_parameters", "_modules"} <= vars(module).keys()
 
 
 def is_compilers_own(module: nn.Module) -> bool:
+    """Return whether the module is internal to the compiler. The torch.compile wrapper is not."""
     kind = type(module)
     inside = kind.__module__.startswith(("torch._dynamo", "torch._functorch", "torch._inductor"))
     return inside and kind.__name__ not in WRAPPED_UNDER
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep Dynamo from starting in `function`, but not in what it calls."""
+    """Keep Dynamo from compiling `function` itself. What it calls can still be compiled."""
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
@@ -217,7 +235,7 @@ def activation_memory_budget() -> float:
 
 
 def collectives_so_far() -> int:
-    """In all of this process's groups."""
+    """Count the collectives that have run in all of this process's groups."""
     groups: Any = torch.distributed.distributed_c10d._world.pg_map
     real = (group for group, (backend, _) in groups.items() if backend != "fake")
     return sum(group._get_sequence_number_for_group() for group in real)
@@ -232,12 +250,12 @@ def in_compiled_autograd() -> bool:
 
 
 def held_tensor(module: nn.Module, name: str) -> object:
-    """What `module.name` is right now, without waking a wrapper's `__getattr__`."""
+    """Return the current `module.name`, without triggering a wrapper's `__getattr__`."""
     return module.__dict__.get(name, module._parameters.get(name))
 
 
 def reducer_buckets(ddp: Any) -> list[list[Tensor]]:
-    """The parameters of each all-reduce of the last step. The Python reducer has no buckets."""
+    """Return the parameters in each of DDP's buckets. The Python reducer has no buckets."""
     if ddp._use_python_reducer:
         return []
     return [list(bucket.parameters()) for bucket in ddp.reducer._get_zeros_like_grad_buckets()]

@@ -1,5 +1,5 @@
-"""From recordings to a verdict, in pure functions. docs/parity.md explains the method.
+"""Pure functions that turn recordings into a verdict. docs/parity.md explains the method.
 
-`assemble` joins shards, `allowance` says how close is close enough, `compare` and `replicas` give
+`assemble` joins shards, `tolerances` says how close is close enough, `compare` and `replicas` give
 a comparison for each tensor, and `decide` gives the verdict.
 """

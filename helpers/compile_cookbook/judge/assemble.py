@@ -37,6 +37,7 @@ class Whole:
 
     @property
     def covered(self) -> bool:
+        """Whether the shards have as many elements in all as the whole tensor."""
         return sum(shard.layout.local_numel for shard in self.shards) == self.numel
 
     @property
@@ -48,7 +49,11 @@ class Whole:
         return 0.0 if (tensor := self.load()) is None else rms(tensor)
 
     def load(self) -> Tensor | None:
-        """Of a sketched tensor, a vector with the same RMS, and the same distances to others."""
+        """Join the shards into one tensor, or return None for a gradient that is None.
+
+        If only a random projection was kept, this returns a vector that has about the same RMS as
+        the tensor, and about the same distances to other tensors.
+        """
         if self.dtype is None:
             return None
         if self.projected:
@@ -60,12 +65,13 @@ class Whole:
         for shard in (shard for shard in self.shards if shard.values):
             assert shard.values is not None
             local = shard.values.load().reshape(shard.layout.local_shape)
-            for there, here in shard.layout.blocks():
-                (whole.view(-1) if shard.layout.flat else whole)[there] = local[here]
+            for in_whole, in_shard in shard.layout.blocks():
+                target = whole.view(-1) if shard.layout.flat else whole
+                target[in_whole] = local[in_shard]
         return whole
 
     def first_rank_past(self, expected: Tensor | None, limit: float) -> int:
-        """The first rank whose own shard is further than `limit` from `expected`."""
+        """Return the first rank whose own shard is further than `limit` from `expected`."""
         if self.projected:
             own = self.load()
             if own is None or expected is None or own.shape != expected.shape:
@@ -86,7 +92,11 @@ Copies = dict[str, list[Whole]]
 
 
 def assemble(tables: Sequence[Table]) -> Copies:
-    """`tables` has one entry for each rank. Copy N takes the Nth replica of every shard."""
+    """Join the ranks' shards into whole tensors.
+
+    `tables` has one entry for each rank. Copy N of a tensor is made from the Nth replica of every
+    shard.
+    """
     holders: dict[tuple[str, object], dict[object, list[int]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -109,7 +119,7 @@ def assemble(tables: Sequence[Table]) -> Copies:
 
 
 def seen_from(rank: int, copies: Copies) -> dict[str, Whole]:
-    """For each name, the copy that `rank` has a shard of, or else the first."""
+    """For each name, return the copy that `rank` has a shard of, or else the first copy."""
     return {
         name: next((copy for copy in found if rank in copy.ranks), found[0])
         for name, found in copies.items()

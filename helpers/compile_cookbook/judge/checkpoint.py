@@ -16,7 +16,10 @@ def is_sharded(checkpoint: Checkpoint) -> bool:
 def checkpoint_fault(
     checkpoints: Sequence[Checkpoint | None], run: Recording, rank: int
 ) -> Remark | None:
-    """In `rank`'s checkpoint. A sharded tensor needs the other ranks' shards too."""
+    """Say what is wrong with the checkpoint of `rank`, or return None if nothing is.
+
+    This takes every rank's checkpoint, because a sharded tensor needs all of its shards.
+    """
     own = checkpoints[rank]
     assert own is not None
     if own.problem:

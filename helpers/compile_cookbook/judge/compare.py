@@ -24,15 +24,18 @@ Rows = list[Comparison]
 
 @dataclass(frozen=True)
 class Expected:
-    """One step of the reference, or of the run without compile."""
+    """What one step should compute, according to the one-process reference or the eager run."""
 
     number: int
     topology: Topology
     ranks: Ranks
     precision: Precision
-    loss_size: float  # More than the loss itself, which may pass through zero.
-    rounded: Sequence[Ranks] = ()  # `baseline` again, rounded in other ways.
-    baseline: Ranks | None = None  # The reference, where `ranks` has values of the control.
+    # The size that an error in the loss is relative to. The loss itself will not do, because it may
+    # pass through zero.
+    loss_size: float
+    rounded: Sequence[Ranks] = ()  # The same step as `baseline`, computed with different rounding.
+    # The one-process reference, if there is one. `ranks` may then hold values from the eager run.
+    baseline: Ranks | None = None
 
 
 def problem(number: int, rank: int, kind: Kind, name: str, what: Problem) -> Comparison:
@@ -42,11 +45,12 @@ def problem(number: int, rank: int, kind: Kind, name: str, what: Problem) -> Com
 def compare_copies(
     number: int, kind: Kind, name: str, have: Whole, want: Whole | None, tolerance: Tolerance
 ) -> Comparison:
-    """The comparison names the first rank whose shard is wrong."""
+    """Compare two copies of a tensor. A failure names the first rank whose shard is wrong."""
     if not have.covered:
         found = problem(number, have.ranks[0], kind, name, Problem.NOT_COVERED)
         return found if not want or want.covered else replace(found, problem=None, judgeable=False)
-    if have == want and kind in ("buffer", "replica"):  # Such as a mask that holds -inf.
+    # Identical copies pass even if they are not finite, like a mask that holds -inf.
+    if have == want and kind in ("buffer", "replica"):
         return Comparison(number, have.ranks[0], kind, name, 0.0, tolerance.relative)
     expected = want.load() if want else None
     found = compare(number, have.ranks[0], kind, name, have.load(), expected, tolerance)
@@ -55,8 +59,13 @@ def compare_copies(
     return replace(found, rank=have.first_rank_past(expected, tolerance.relative * tolerance.size))
 
 
-def _names(expected: Expected, kind: Kind, have: Tables, want: Tables) -> Iterator[Comparison]:
-    """A finding for each name that only one side has. Pipeline stages share their model's."""
+def _compare_names(
+    expected: Expected, kind: Kind, have: Tables, want: Tables
+) -> Iterator[Comparison]:
+    """Yield a failure for each name that only one side has.
+
+    A name is not missing if another stage of the same pipeline holds it.
+    """
     for group in expected.topology.data_groups:
         staged = {n for r in group for n, one in have[r].items() if one.layout.stage is not None}
         for rank in group:
@@ -66,25 +75,36 @@ def _names(expected: Expected, kind: Kind, have: Tables, want: Tables) -> Iterat
                 yield problem(expected.number, rank, kind, name, Problem.EXTRA)
 
 
-def _values(
-    number: int, kind: Kind, have: Tables, runs: list[Tables], allow: Callable[..., Tolerances]
+def _compare_values(
+    number: int,
+    kind: Kind,
+    have: Tables,
+    runs: list[Tables],
+    tolerances_for: Callable[..., Tolerances],
 ) -> Iterator[Comparison]:
-    """`runs[0]` has the expected values. `allow` gets each of `runs` as a rank sees it."""
+    """Compare the tensors in `have` with the expected ones, which are in `runs[0]`.
+
+    `tolerances_for` is called with one argument for each of `runs`: its tensors as one rank sees
+    them.
+    """
     actual, assembled = assemble(have), list(map(assemble, runs))
-    allowed: dict[object, Tolerances] = {}  # Most ranks see the same, and are measured once.
+    # Most ranks see the same tensors, so their tolerances are computed only once.
+    allowed: dict[object, Tolerances] = {}
     passed: dict[object, Comparison] = {}
     for rank in range(len(have)):
         views = [seen_from(rank, copies) for copies in assembled]
         if (key := tuple(tuple(view.items()) for view in views)) not in allowed:
-            allowed[key] = allow(*views)
+            allowed[key] = tolerances_for(*views)
         by_name = allowed[key]
         for name, copy in ((n, c) for n, copies in actual.items() for c in copies):
             if copy.ranks[0] != rank:
                 continue
             want = views[0].get(name)
-            exact = by_name.get(name) or Tolerance(want.rms if want else 0, FULL_PRECISION.floor)
+            tolerance = by_name.get(name) or Tolerance(
+                want.rms if want else 0, FULL_PRECISION.floor
+            )
             row = passed.get((name, copy, want)) or compare_copies(
-                number, kind, name, copy, want, exact
+                number, kind, name, copy, want, tolerance
             )
             if row.failed:
                 yield row
@@ -93,7 +113,7 @@ def _values(
                 yield from (replace(row, rank=holder) for holder in copy.ranks)
 
 
-def _losses(ranks: Ranks, expected: Expected) -> Iterator[Comparison]:
+def _compare_losses(ranks: Ranks, expected: Expected) -> Iterator[Comparison]:
     baseline = expected.baseline or expected.ranks
     pairs = [
         (a.loss, b.loss) for run in expected.rounded for a, b in zip(run, baseline, strict=True)
@@ -111,51 +131,77 @@ def _losses(ranks: Ranks, expected: Expected) -> Iterator[Comparison]:
             yield compare(expected.number, rank, "loss", "loss", pair[0], pair[1], allowed["loss"])
 
 
-def _table(ranks: Ranks, expected: Expected, kind: Kind, of: Callable[[Step], Table]) -> Rows:
+def _compare_table(
+    ranks: Ranks, expected: Expected, kind: Kind, of: Callable[[Step], Table]
+) -> Rows:
+    """Compare the names and the values in the table that `of` selects from each step."""
     runs = [ranks, expected.ranks, expected.baseline or expected.ranks, *expected.rounded]
     have, want, baseline, *rounded = ([of(step) for step in run] for run in runs)
-    # A gradient that the control lost too is still missing. Buffers are the control's alone.
-    rows = list(_names(expected, kind, have, baseline if kind == "gradient" else want))
-    allow = partial(tolerances.calibrated, expected.precision)
-    return [*rows, *_values(expected.number, kind, have, [want, baseline, *rounded], allow)]
+    # A gradient counts as missing even if the eager run lacks it too. Buffers are compared only
+    # with the eager run's.
+    rows = list(_compare_names(expected, kind, have, baseline if kind == "gradient" else want))
+    tolerances_for = partial(tolerances.calibrated, expected.precision)
+    return [
+        *rows,
+        *_compare_values(expected.number, kind, have, [want, baseline, *rounded], tolerances_for),
+    ]
 
 
 def _gradients(evaluation: int, step: Step) -> Table:
-    """Of the parameters that this rank updated."""
-    found, *_ = [step.gradients, *step.later_gradients][evaluation:] or [{}]
+    """Return the gradients of the parameters that this rank updated.
+
+    `evaluation` counts the calls of the optimizer's closure from 0.
+    """
+    evaluations = [step.gradients, *step.later_gradients]
+    found = evaluations[evaluation] if evaluation < len(evaluations) else {}
     return {name: one for name, one in found.items() if name in step.weights or not step.before}
 
 
 def compare_step(ranks: Ranks, expected: Expected, *, buffers: bool = True) -> Rows:
-    """Losses, gradients and buffers."""
-    rows = [*_losses(ranks, expected), *_table(ranks, expected, "gradient", partial(_gradients, 0))]
-    # A line search may end sooner or later. The update shows whether that mattered.
+    """Compare the losses, the gradients and, unless `buffers` is false, the buffers of one step."""
+    rows = [
+        *_compare_losses(ranks, expected),
+        *_compare_table(ranks, expected, "gradient", partial(_gradients, 0)),
+    ]
+    # A line search may take more evaluations in one run than in the other. Comparing the update
+    # shows whether that mattered.
     for index in range(1, 1 + min(len(s.later_gradients) for s in [*ranks, *expected.ranks])):
-        later = _table(ranks, expected, "gradient", partial(_gradients, index))
+        later = _compare_table(ranks, expected, "gradient", partial(_gradients, index))
         rows += [replace(row, name=f"{row.name}, evaluation {index + 1}") for row in later]
-    alone = replace(expected, topology=Topology(len(ranks)))
-    return rows + _table(ranks, alone, "buffer", attrgetter("buffers")) if buffers else rows
+    if buffers:
+        each_rank_alone = replace(expected, topology=Topology(len(ranks)))
+        rows += _compare_table(ranks, each_rank_alone, "buffer", attrgetter("buffers"))
+    return rows
 
 
 def compare_updates(ranks: Ranks, expected: Expected) -> Rows:
-    """`expected` is what an optimizer made of the same weights and the same gradients."""
+    """Compare the weights after a step.
+
+    `expected` holds the result of an optimizer that had the same weights and the same gradients.
+    """
     runs = [ranks, expected.ranks, *expected.rounded]
     have, want, *rounded = ([step.weights for step in run] for run in runs)
-    allow = (
+    tolerances_for = (
         tolerances.calibrated_updates if rounded else partial(tolerances.followed_updates, ranks)
     )
     before = [step.before for step in expected.ranks]
-    rows = _values(expected.number, "update", have, [want, before, *rounded], allow)
-    # A factor of the weight says nothing of its update.
-    return [*_names(expected, "update", have, want), *(replace(row, scale=None) for row in rows)]
+    rows = _compare_values(
+        expected.number, "update", have, [want, before, *rounded], tolerances_for
+    )
+    # `scale` is dropped, because a factor between two weights says nothing about their updates.
+    return [
+        *_compare_names(expected, "update", have, want),
+        *(replace(row, scale=None) for row in rows),
+    ]
 
 
 def reached_by_low_precision(rounded: Ranks, expected: Expected) -> frozenset[str]:
-    """The tensors that `rounded` moves by more than float32 rounding could."""
+    """Name the tensors that differ in `rounded` by more than float32 rounding can explain."""
     strict = replace(expected, precision=Precision(zero=expected.precision.zero), rounded=())
     return frozenset(row.name for row in compare_step(rounded, strict) if row.failed)
 
 
 def has_signal(ranks: Ranks) -> bool:
+    """Return whether any gradient has an element that is not zero."""
     records = (record for step in ranks for record in step.gradients.values())
     return any(record.values and bool(record.values.load().any()) for record in records)

@@ -1,4 +1,4 @@
-"""The verdict, from plain data. Nothing here knows a framework, a tensor or a sentence."""
+"""Deciding the verdict from plain data. This module handles no framework, tensor or wording."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,26 +13,29 @@ _KINDS = get_args(Kind)
 
 @dataclass(frozen=True)
 class Evidence:
-    compiled_run: Recording  # Empty if it was not started, because the control hung.
+    compiled_run: Recording  # It is empty if it was never started because the eager run hung.
     eager_run: Recording | None = None  # None if the verdict does not need one.
     comparisons: Sequence[Comparison] = ()
     eager_comparisons: Sequence[Comparison] = ()
     steps: Sequence[int] = ()  # How many each rank should have recorded.
     obstacle: Remark | None = None
-    has_reference: bool = False  # The subject was compared with one process, not with the control.
+    # The compiled run was compared with one process, and not with the eager run.
+    has_reference: bool = False
 
 
 @dataclass(frozen=True)
 class Decision:
     verdict: Verdict
     without_compile_too: bool | None = None
-    culprit: Comparison | None = None  # Of a mismatch.
-    failures: Sequence[Failure] = ()  # Of an error or a timeout.
-    obstacle: Remark | None = None  # Of an inconclusive check.
-    eager_ranks: list[int] = field(default_factory=list)  # Of not_compiled.
+    culprit: Comparison | None = None  # For `mismatch`, the first comparison that failed.
+    failures: Sequence[Failure] = ()  # For `error` and `timeout`, how the ranks failed.
+    obstacle: Remark | None = None  # For `inconclusive`, what prevented a verdict.
+    # For `not_compiled`, the ranks that ran eagerly.
+    eager_ranks: list[int] = field(default_factory=list)
 
 
 def decide(evidence: Evidence) -> Decision:
+    """Return the verdict. The conditions are tested in order, and the first that holds decides."""
     compiled_run, eager_run = evidence.compiled_run, evidence.eager_run
     for failure in [*compiled_run.failures[:1], *(eager_run.failures[:1] if eager_run else [])]:
         if failure.exception == ObserverError.__name__:
@@ -55,9 +58,9 @@ def decide(evidence: Evidence) -> Decision:
         )
     if culprit := first_finding(evidence.comparisons):
         return Decision("mismatch", _wrong_without_compile(evidence, culprit), culprit)
-    numbers_alone = (Obstacle.NO_GRADIENTS, Obstacle.UNINITIALISED)
-    no_numbers = evidence.obstacle and evidence.obstacle.kind in numbers_alone
-    if no_numbers and not (
+    numerical_obstacles = (Obstacle.NO_GRADIENTS, Obstacle.UNINITIALISED)
+    cannot_compare_numbers = evidence.obstacle and evidence.obstacle.kind in numerical_obstacles
+    if cannot_compare_numbers and not (
         evidence.has_reference or compiled_run.backends or _has_graphs(compiled_run)
     ):
         return Decision("not_compiled", eager_ranks=list(range(len(compiled_run.ranks))))
@@ -77,13 +80,13 @@ def _has_graphs(run: Recording) -> bool:
 
 
 def first_finding(comparisons: Iterable[Comparison]) -> Comparison | None:
-    """The earliest failure: by step, then in the order a step computes, then by rank."""
+    """Return the earliest failure: by step, then in the order a step computes, then by rank."""
     failed = (row for row in comparisons if row.failed)
     return min(failed, key=lambda row: (row.step, _KINDS.index(row.kind), row.rank), default=None)
 
 
 def worst_by_step(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    """For each step and kind, the comparison that used the most of its allowance."""
+    """For each step and kind, return the comparison that used the most of its tolerance."""
     worst: dict[tuple[int, int], Comparison] = {}
     for row in comparisons:
         key = (row.step, _KINDS.index(row.kind))
@@ -93,14 +96,16 @@ def worst_by_step(comparisons: Iterable[Comparison]) -> list[Comparison]:
 
 
 def _wrong_without_compile(evidence: Evidence, culprit: Comparison) -> bool | None:
+    """Return whether the eager run had also gone wrong by that step, or None if that is unknown."""
     if any(row.failed and row.step <= culprit.step for row in evidence.eager_comparisons):
         return True
-    return (
-        False if evidence.eager_run and not _unsound(evidence.eager_run, evidence.steps) else None
-    )
+    if evidence.eager_run and not _eager_run_obstacle(evidence.eager_run, evidence.steps):
+        return False
+    return None
 
 
-def _unsound(eager_run: Recording, steps: Sequence[int]) -> Remark | None:
+def _eager_run_obstacle(eager_run: Recording, steps: Sequence[int]) -> Remark | None:
+    """Say why the eager run cannot serve as a baseline, or return None if it can."""
     if eager_run.failures:
         return Remark(Obstacle.EAGER_FAILED, failure=eager_run.failures[0])
     if _has_graphs(eager_run):
@@ -111,7 +116,7 @@ def _unsound(eager_run: Recording, steps: Sequence[int]) -> Remark | None:
 
 
 def _obstacle(evidence: Evidence) -> Remark | None:
-    """Why the absence of a finding is not yet a pass."""
+    """Say why the check cannot pass although no comparison failed, or return None if it can."""
     rows, eager_run = evidence.comparisons, evidence.eager_run
     for rank, (facts, steps) in enumerate(
         zip(evidence.compiled_run.ranks, evidence.steps, strict=True)
@@ -120,11 +125,13 @@ def _obstacle(evidence: Evidence) -> Remark | None:
             return Remark(
                 Obstacle.TOO_FEW_STEPS, rank=rank, recorded=len(facts.losses), steps=steps
             )
-    if obstacle := evidence.obstacle or (eager_run and _unsound(eager_run, evidence.steps)):
+    if obstacle := evidence.obstacle or (
+        eager_run and _eager_run_obstacle(eager_run, evidence.steps)
+    ):
         return obstacle
     compared = {(row.step, row.rank) for row in rows if row.kind == "gradient"}
     if not compared or len(compared) < sum(evidence.steps):
         return Remark(Obstacle.NO_GRADIENTS)
-    if loose := next((row for row in rows if not row.judgeable), None):
-        return Remark(Obstacle.SWAMPED, row=loose, has_reference=evidence.has_reference)
+    if unjudgeable := next((row for row in rows if not row.judgeable), None):
+        return Remark(Obstacle.SWAMPED, row=unjudgeable, has_reference=evidence.has_reference)
     return None

@@ -1,7 +1,8 @@
 """Finding gradients that are the expected ones times a factor, under the noise of low precision.
 
-Rounding errors have no direction, so along the gradient itself they nearly cancel. A factor that
-is far smaller than a tensor's allowance stands out there.
+Rounding errors point in random directions, so they nearly cancel along the direction of the
+gradient. Measuring along that direction reveals a factor that is far smaller than the tensor's
+tolerance.
 """
 
 import math
@@ -17,14 +18,14 @@ from .measure import best_factor, pooled_rms, relative
 from .tolerances import MARGIN, Precision, sizes_of
 
 TYPICAL = "the median parameter"
-_ENOUGH_ELEMENTS = 64  # For one tensor's errors to cancel by themselves.
+_ENOUGH_ELEMENTS = 64  # A tensor needs this many for its own rounding errors to cancel.
 
 
 @dataclass(frozen=True)
 class _Sample:
     step: int
-    excess: float  # The factor, less 1.
-    noise: float  # How large the calibration's is.
+    excess: float  # The factor minus 1.
+    noise: float  # How large an excess the calibration runs got from rounding alone.
 
 
 def _gradients(ranks: Ranks) -> dict[str, Whole]:
@@ -33,7 +34,7 @@ def _gradients(ranks: Ranks) -> dict[str, Whole]:
 
 
 def _excess(have: Whole | None, want: Whole) -> tuple[float, float] | None:
-    """The factor less 1, and the relative error."""
+    """Return the best-fitting factor minus 1, and the relative error, if both can be computed."""
     actual, expected = have.load() if have else None, want.load()
     if actual is None or expected is None or actual.shape != expected.shape:
         return None
@@ -44,18 +45,19 @@ def _excess(have: Whole | None, want: Whole) -> tuple[float, float] | None:
 def _samples(
     step: int, have: Ranks, want: Ranks, rounded: Sequence[Ranks], precision: Precision
 ) -> Iterator[tuple[object, _Sample]]:
-    """For each large tensor, and for the median tensor of all that this step updates."""
+    """Yield a sample for each large tensor, and one for the median of this step's tensors."""
     actual, expected, others = _gradients(have), _gradients(want), list(map(_gradients, rounded))
     sizes = sizes_of(expected)
     least = precision.low.least_size * pooled_rms(sizes.values())
     excesses: dict[str, list[float]] = {}
     for name, (size, numel) in sizes.items():
-        if name not in precision.low_names or not size > least:  # Perhaps only noise.
+        # A gradient this small may be nothing but noise.
+        if name not in precision.low_names or not size > least:
             continue
         found = [_excess(run.get(name), expected[name]) for run in (actual, *others)]
         if len(pairs := list(filter(None, found))) == len(found):
             excesses[name] = [excess for excess, _ in pairs]
-            # A gradient may have few directions, however many elements it has.
+            # A large gradient may still have low rank, and then its errors cancel less.
             noise = max(max(abs(excess), error / MARGIN) for excess, error in pairs[1:])
             if numel >= _ENOUGH_ELEMENTS:
                 yield name, _Sample(step, pairs[0][0], noise)
@@ -65,7 +67,7 @@ def _samples(
 
 
 def _finding(name: str, samples: list[_Sample], floor: float) -> Comparison | None:
-    """A factor that all steps share, or one far beyond the noise in a single step."""
+    """Return a failure if all steps share a factor, or one step's is far beyond the noise."""
     noise = math.sqrt(statistics.fmean(sample.noise**2 for sample in samples))
     tests = [(sample.step, sample.excess, MARGIN * noise) for sample in samples]
     if len({sample.excess > 0 for sample in samples}) == 1:
@@ -81,7 +83,10 @@ def _finding(name: str, samples: list[_Sample], floor: float) -> Comparison | No
 def common_factors(
     run: Steps, eager_run: Steps, precision: Precision, rounded: Sequence[Steps]
 ) -> list[Comparison]:
-    """Only findings. One scalar that is rounded twice, such as a clipping norm, is allowed."""
+    """Return a failed comparison for each gradient that is off by a factor, and no passing ones.
+
+    The tolerance leaves room for one scalar that is rounded twice, such as a clipping norm.
+    """
     series: defaultdict[object, list[_Sample]] = defaultdict(list)
     for index, (have, want) in enumerate(zip(run, eager_run, strict=False)):
         if precision.low_names and (others := [s[index] for s in rounded if index < len(s)]):

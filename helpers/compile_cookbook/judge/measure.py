@@ -20,16 +20,17 @@ class Tolerance:
 
 
 def rms(tensor: Tensor) -> float:
+    """Return the root mean square (RMS) of the elements, computed in double precision."""
     if tensor.numel() == 0:
         return 0.0
-    return float(torch.linalg.vector_norm(_wide(tensor))) / math.sqrt(tensor.numel())
+    return float(torch.linalg.vector_norm(_as_double(tensor))) / math.sqrt(tensor.numel())
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:
-    return rms(_wide(actual.to(expected.device)) - _wide(expected))
+    return rms(_as_double(actual.to(expected.device)) - _as_double(expected))
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _as_double(tensor: Tensor) -> Tensor:
     return tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
@@ -56,7 +57,11 @@ def compare(
     expected: Tensor | None,
     tolerance: Tolerance,
 ) -> Comparison:
-    """`None` is a gradient that was never set. It may stand for zeros only on the expected side."""
+    """Compare one tensor with the expected one.
+
+    None stands for a gradient that was never set. Zeros are accepted where None is expected, but
+    None is not accepted where zeros are expected.
+    """
     problem: str | None = None
     error, scale = 0.0, None
     judgeable = tolerance.judgeable
@@ -79,8 +84,8 @@ def compare(
 
 
 def best_factor(actual: Tensor, expected: Tensor) -> tuple[float, float]:
-    """The factor that takes `expected` closest to `actual`, and their distance as they are."""
-    wide, target = _wide(actual.to(expected.device)), _wide(expected)
+    """Return the factor that takes `expected` closest to `actual`, and their unscaled distance."""
+    wide, target = _as_double(actual.to(expected.device)), _as_double(expected)
     along = (wide * target.conj()).sum().real / target.abs().square().sum()
     return float(along), rms(wide - target)
 
@@ -90,4 +95,4 @@ def _common_factor(actual: Tensor, expected: Tensor, gap: float) -> float | None
     if actual.numel() < 2 or actual.is_complex():
         return None
     factor, _ = best_factor(actual, expected)
-    return factor if distance(actual, factor * _wide(expected)) < 0.05 * gap else None
+    return factor if distance(actual, factor * _as_double(expected)) < 0.05 * gap else None

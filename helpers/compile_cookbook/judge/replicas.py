@@ -15,10 +15,12 @@ from .compare import Ranks, Steps, compare_copies, problem
 from .measure import Tolerance, relative
 from .tolerances import FULL_PRECISION, Precision
 
-_ENOUGH_ELEMENTS = 16  # Fewer can all keep their update by chance, if it follows only a sign.
+# With fewer elements, an update that depends only on signs can stay the same by chance.
+_ENOUGH_ELEMENTS = 16
 
 
-# For two copies that were computed apart: (name, copy, other copy, size) to their tolerance.
+# A function that gives the tolerance for two copies that were computed separately. Its arguments
+# are the name, the two copies and the tensor's size.
 Apart = Callable[[str, Whole, Whole, float], Tolerance]
 
 
@@ -26,22 +28,28 @@ def _strict(name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
     return Tolerance(size, FULL_PRECISION.floor)
 
 
-def _parts(ranks: Ranks) -> list[object]:
-    """For each rank, which part of the model it holds. CPU ranks all round alike, so get none."""
+def _model_parts(ranks: Ranks) -> list[object]:
+    """For each rank, return which part of the model it holds.
+
+    On CPUs all ranks round alike, so the parts do not matter and the list is empty.
+    """
     if all(step.conditions.device == "cpu" for step in ranks):
         return []
-    shards = ([(n, one.layout.shard) for n, one in _held(step).items()] for step in ranks)
+    shards = (
+        [(n, one.layout.shard) for n, one in _held_parameters(step).items()] for step in ranks
+    )
     return [frozenset(pair for pair in pairs if pair[1]) for pairs in shards]
 
 
 def _pairs(
     number: int, tables: Sequence[Table], parts: Sequence[object] = (), apart: Apart = _strict
 ) -> Iterator[tuple[Comparison, bool]]:
-    """Each copy against an earlier one, and whether a wrapper guarantees that they are replicas.
+    """Compare each copy with an earlier one, and say whether a wrapper guarantees equality.
 
-    Ranks with the same `parts` of the model get one all-reduce's result, so they are held to the
-    float32 floor at any precision. Tensor-parallel ranks hold different parts, and each computes
-    the gradient of an unsharded weight for itself, so they get the tolerance that `apart` gives.
+    Ranks with the same `parts` of the model get the result of one all-reduce, so they must meet the
+    float32 tolerance at any precision. Tensor-parallel ranks hold different parts, and each
+    computes the gradient of an unsharded weight for itself, so they get the tolerance that `apart`
+    gives.
     """
     copies = assemble(tables)
 
@@ -72,18 +80,19 @@ def _gradient_pairs(
         strict = _strict(name, copy, first, size)
         if compare_copies(number, "replica", name, copy, first, strict).scale is not None:
             return strict  # Rounding does not scale a tensor. Clipping by a rank's own norm does.
-        # A vanishing gradient may be terms that cancel, whose noise has the size of all.
+        # A tiny gradient may be a sum of terms that cancel. Its noise then scales with the overall
+        # RMS.
         size = size / FULL_PRECISION.least_size if first.rms < size / 2 else size
         return Tolerance(size, precision.of(name).floor)
 
-    return _pairs(number, _gradients(ranks), _parts(ranks), apart)
+    return _pairs(number, _gradients(ranks), _model_parts(ranks), apart)
 
 
 def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> Tolerance:
-    """How far gradients that differ by rounding can take two weights apart. Equal ones cannot.
+    """Return how far two copies of a weight may drift when their gradients differ by rounding.
 
-    Adam follows a gradient's sign. A relative error of e flips about e of the signs, which changes
-    the update by about the square root of e.
+    Equal gradients permit no drift. Adam follows a gradient's sign. A relative error of e flips a
+    share of about e of the signs, which changes the update by about the square root of e.
     """
     allowed, judgeable = FULL_PRECISION.floor * size, True
     for ranks in steps:
@@ -93,16 +102,19 @@ def _drift(steps: Steps, name: str, copy: Whole, first: Whole, size: float) -> T
         )
         own, other = (seen_from(whole.ranks[0], gradients).get(name) for whole in (copy, first))
         if other and (error := relative(tolerances.gap(own, other), other.rms)):
-            if not before:  # A recipe, whose audit judges each rank's update by its own gradient.
+            # This is a recipe. Its replay checks each rank's update against that rank's own
+            # gradient.
+            if not before:
                 return Tolerance(math.inf, FULL_PRECISION.floor)
             ends = (seen_from(first.ranks[0], table).get(name) for table in (before, after))
             allowed += tolerances.MARGIN * math.sqrt(min(error, 1.0)) * tolerances.gap(*ends)
-            # Past this, a true zero looks like a small gradient that is never reduced.
+            # Above this error, a gradient that should be zero looks like a small one that is never
+            # reduced.
             judgeable &= error <= tolerances.LOW_PRECISION.floor
     return Tolerance(allowed / FULL_PRECISION.floor, FULL_PRECISION.floor, judgeable)
 
 
-def _held(step: Step) -> Table:
+def _held_parameters(step: Step) -> Table:
     return step.before or step.weights
 
 
@@ -119,10 +131,11 @@ def compare_replicas(
     reduced_later: Collection[str] = (),
     followed: Steps = (),
 ) -> list[Comparison]:
-    """In the last of `steps`.
+    """Compare the replicas' gradients and weights in the last of `steps`.
 
-    `unclear` tensors may be no replicas, and `reduced_later` gradients are still local.
-    `followed` is the run whose gradients the optimizers were given, if it is another one.
+    The `unclear` tensors are left out, because they may not be replicas. The gradients in
+    `reduced_later` had not been reduced yet when they were recorded. If the optimizers were given
+    the gradients of another run, `followed` is that run.
     """
     number, ranks = len(steps), steps[-1]
     gradients = [row for row, _ in _gradient_pairs(number, ranks, precision)]
@@ -133,22 +146,29 @@ def compare_replicas(
             [] if name in reduced_later else followed[:number] or steps, name, copy, first, size
         )
 
-    rows += [row for row, _ in _pairs(number, [s.weights for s in ranks], _parts(ranks), apart)]
-    # What one rank updates and another only holds is sent over after the step, if at all.
+    rows += [
+        row for row, _ in _pairs(number, [s.weights for s in ranks], _model_parts(ranks), apart)
+    ]
+    # If one rank updates a parameter that another only holds, the new value is sent after the step.
+    # Such parameters are therefore compared before each step.
     shared = {n for a in ranks for b in ranks for n in a.weights if n not in b.weights}
     before = [{name: one for name, one in step.before.items() if name in shared} for step in ranks]
     rows += [row for row, _ in _pairs(number, before)]
-    groups = {name: one.layout.group for step in ranks for name, one in _held(step).items()}
+    groups = {
+        name: one.layout.group for step in ranks for name, one in _held_parameters(step).items()
+    }
     for name, group in groups.items():
         lacking = (
-            rank for rank, step in enumerate(ranks) if rank in group and name not in _held(step)
+            rank
+            for rank, step in enumerate(ranks)
+            if rank in group and name not in _held_parameters(step)
         )
         rows += [problem(number, rank, "replica", name, Problem.MISSING) for rank in lacking]
     return [row for row in rows if row.name not in unclear]
 
 
 def unequal_gradients(steps: Steps, precision: Precision) -> dict[str, bool]:
-    """Where replicas have different gradients, and whether a wrapper guarantees equal ones."""
+    """Map each gradient that differs between replicas to whether a wrapper guarantees equality."""
     found: dict[str, bool] = {}
     for row, guaranteed in (
         pair for ranks in steps for pair in _gradient_pairs(1, ranks, precision)
@@ -159,12 +179,13 @@ def unequal_gradients(steps: Steps, precision: Precision) -> dict[str, bool]:
 
 
 def weights_stay_equal(steps: Steps) -> bool:
-    """To the bit."""
+    """Return whether the replicas have exactly the same weights after every step."""
     pairs = (pair for ranks in steps for pair in _pairs(1, [step.weights for step in ranks]))
     return not any(row.error or row.problem for row, _ in pairs)
 
 
 def started_apart(steps: Steps) -> set[str]:
+    """Name the parameters whose replicas already differed when they were first recorded."""
     found, seen = set[str](), set[str]()
     for ranks in steps:
         new = [{n: one for n, one in step.before.items() if n not in seen} for step in ranks]
@@ -174,51 +195,58 @@ def started_apart(steps: Steps) -> set[str]:
 
 
 def started_constant(steps: Steps) -> set[str]:
-    """Such as a bias of zeros, which is alike on all ranks whether or not it is a shard."""
+    """Name the parameters whose elements all started with one value, such as a bias of zeros.
+
+    Such a parameter is the same on all ranks whether it is a replica or a shard.
+    """
     first = ((name, _flat(record)) for name, record in steps[0][0].before.items() if record.values)
     return {name for name, values in first if bool((values == values[:1]).all())}
 
 
 def unwrapped(steps: Steps) -> set[str]:
-    tables = (_held(step) for ranks in steps for step in ranks)
+    """Name the parameters that no wrapper, such as DDP or FSDP, manages."""
+    tables = (_held_parameters(step) for ranks in steps for step in ranks)
     return {name for table in tables for name, one in table.items() if not one.layout.wrapper}
 
 
 def without_peer_gradient(steps: Steps) -> set[str]:
-    """Parameters that one rank updates, and that another holds with no gradient."""
+    """Name the parameters that one rank updates, and that another holds with no gradient."""
     pairs = ((one, other) for ranks in steps for one in ranks for other in ranks)
     return {n for a, b in pairs for n in a.weights if n in b.before and n not in b.gradients}
 
 
 def held_by_some(steps: Steps) -> set[str]:
-    """Updated parameters that some rank lacks, where no wrapper or pipeline says who has them."""
+    """Name the updated parameters that some rank lacks, where no wrapper or pipeline says why."""
     return {
         name
         for ranks in steps
         for step in ranks
         for name, one in step.weights.items()
         if not one.layout.group and one.layout.stage is None
-        if any(name not in _held(other) for other in ranks)
+        if any(name not in _held_parameters(other) for other in ranks)
     }
 
 
 def ignored_rank(
     names: Collection[str], plain: Steps, negated: Steps, rank: int
 ) -> dict[str, bool]:
-    """The updates that stayed the same when `rank`'s loss was negated, and whether that is proof.
+    """Find the parameters whose updates stayed the same when the loss of `rank` was negated.
 
-    Gradients that are averaged, wherever that happens, give none. Parameters, or slices of them,
-    that are only sent from their owner to the other ranks give many.
+    Each name maps to whether that proves that the rank's gradient is ignored. If gradients are
+    averaged, wherever that happens, the updates change. They stay the same for parameters, or
+    slices of them, that their owner merely sends to the other ranks.
     """
     moved: dict[str, Tensor] = {}
     changed: dict[str, Tensor] = {}
     found: dict[str, bool] = {}
     projected = any(isinstance(one.values, Projected) for one in plain[-1][0].before.values())
-    # Sketched weights are not set back after a step, so the two runs part with the first one.
+    # Weights cannot be restored from random projections, so the two runs diverge after the first
+    # step, and only that step is compared.
     for ranks, others in zip(plain[:1] if projected else plain, negated, strict=False):
         for step, other in zip(ranks, others, strict=True):
             for name, weight in (item for item in step.weights.items() if item[0] in names):
-                if weight.layout.shard or name not in other.weights:  # Nothing to set beside it.
+                # There is nothing to compare it with.
+                if weight.layout.shard or name not in other.weights:
                     found[name] = False
                     continue
                 after, before, theirs = map(_flat, (weight, step.before[name], other.weights[name]))
@@ -230,7 +258,8 @@ def ignored_rank(
                 )
     for name, mask in moved.items():
         both = torch.stack([mask, mask & ~changed[name]])
-        far_slice = both.chunk(len(plain[0]), 1)[0 if rank else -1]  # Another rank's.
+        # This slice would belong to another rank.
+        far_slice = both.chunk(len(plain[0]), 1)[0 if rank else -1]
         counts = [(int(part[0].sum()), int(part[1].sum())) for part in (both, far_slice)]
         proof = any(same > 0.99 * total and total >= _ENOUGH_ELEMENTS for total, same in counts)
         if proof or counts[0][1] > 0.99 * counts[0][0]:
@@ -240,6 +269,7 @@ def ignored_rank(
 
 
 def _flat(record: TensorRecord) -> Tensor:
+    """Return the tensor's elements in one dimension, or its sample if it was projected."""
     assert record.values is not None
     sample = record.values.sample if isinstance(record.values, Projected) else None
     return (sample or record.values).load().flatten()

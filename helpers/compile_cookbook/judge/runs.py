@@ -1,4 +1,4 @@
-"""Comparing a whole run with the run without compile, where there is no one-process reference."""
+"""Comparing a whole run with the eager run, for jobs that have no one-process reference."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,18 +17,21 @@ from .tolerances import Precision, floored_sizes, gap, makes_kernels, sizes_of
 @dataclass(frozen=True)
 class Alignment:
     steps: int  # How many both runs took on the same batches.
-    remark: Remark | None = None  # An obstacle, or a note.
+    remark: Remark | None = None  # Why the steps do not all line up, as an Obstacle or a Note.
 
 
 def align(compiled_run: Recording, eager_run: Recording) -> Alignment:
+    """Find how many steps of the two runs can be compared with each other."""
     for done, (have, want) in enumerate(zip(compiled_run.steps, eager_run.steps, strict=False)):
         if [s.weights.keys() for s in have] != [s.weights.keys() for s in want]:
             return Alignment(0, Remark(Obstacle.OTHER_PARAMETERS, step=done + 1))
         if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
             kind = Note.STEPS_LEFT_OUT if done else Obstacle.SKIPPED_STEP
             return Alignment(done, Remark(kind, step=done + 1))
-        coarse = any(step.conditions.low_precision_update for step in have)
-        if coarse and Event.PROJECTED in compiled_run.events:  # Its weights cannot be set back.
+        update_is_16_bit = any(step.conditions.low_precision_update for step in have)
+        # The rounding of such an update stays in the weights, which cannot be restored from
+        # projections.
+        if update_is_16_bit and Event.PROJECTED in compiled_run.events:
             return Alignment(done + 1, Remark(Note.ONE_UPDATE, step=done + 1))
     compiled, eager = len(compiled_run.steps), len(eager_run.steps)
     if not (compiled and eager):
@@ -42,7 +45,10 @@ def align(compiled_run: Recording, eager_run: Recording) -> Alignment:
 
 
 def _loss_scale(ranks: Ranks) -> float:
-    """What a relative change of the weights does to the loss. A policy loss can start at zero."""
+    """Estimate how far the loss moves for a relative change of the weights.
+
+    This gives a size to a loss that starts at zero, as a policy loss can.
+    """
     gradients, weights = (
         sizes_of(seen_from(0, assemble([getattr(step, table) for step in ranks]))).values()
         for table in ("gradients", "weights")
@@ -63,19 +69,25 @@ def _expectations(
 def compare_runs(
     run: Steps, eager_run: Steps, precision: Precision, rounded: Sequence[Steps] = ()
 ) -> list[Comparison]:
-    """`rounded` are the control with other rounding, and widen the allowance."""
+    """Compare every step of `run` with the eager run.
+
+    `rounded` holds repetitions of the eager run with different rounding, which widen the tolerance.
+    """
     rows: list[Comparison] = []
     for ranks, expected in zip(run, _expectations(eager_run, precision, rounded), strict=False):
         uncalibrated = Expected(expected.number, expected.topology, expected.ranks, precision, 0.0)
-        rows += (_carried_over(row, expected) for row in compare_step(ranks, expected))
+        rows += (_widen_for_16_bit_buffer(row, expected) for row in compare_step(ranks, expected))
         rows += compare_updates(ranks, uncalibrated)
     return common_factors(run, eager_run, precision, rounded) + [
         _capped(row, precision) for row in rows
     ]
 
 
-def _carried_over(row: Comparison, expected: Expected) -> Comparison:
-    """A running statistic in 16 bits keeps two roundings from each pass, whatever the noise."""
+def _widen_for_16_bit_buffer(row: Comparison, expected: Expected) -> Comparison:
+    """Widen the tolerance of a 16-bit buffer, such as a running mean.
+
+    Such a buffer accumulates two roundings in each pass, whatever noise was measured.
+    """
     record, low = expected.ranks[row.rank].buffers.get(row.name), expected.precision.low
     if (
         row.kind == "buffer"
@@ -84,20 +96,26 @@ def _carried_over(row: Comparison, expected: Expected) -> Comparison:
         and row.name in expected.precision.low_names
     ):
         passes = max(row.step, expected.ranks[row.rank].backward_passes)
-        roundings = 2 * passes * low.floor * (record.values.dtype.itemsize == 2)
+        roundings = 2 * passes * low.floor if record.values.dtype.itemsize == 2 else 0.0
         return replace(row, allowance=max(row.allowance, min(low.cap, roundings)))
     return row
 
 
 def _capped(row: Comparison, precision: Precision) -> Comparison:
-    """However far rounding could take it, a tensor that is within the cap is judged by the cap."""
+    """Lower a tolerance that exceeds the cap to the cap, if the error is within the cap.
+
+    The low-precision tensor then passes, however far rounding could have moved it.
+    """
     cap = precision.low.cap
     within = row.name in precision.low_names and row.error <= cap < row.allowance < math.inf
     return replace(row, allowance=cap, judgeable=True) if within else row
 
 
 def low_precision_names(perturbed: Steps, eager_run: Steps, precision: Precision) -> frozenset[str]:
-    """`perturbed` is the control with every 16-bit value moved by a rounding."""
+    """Name the tensors that are stored in low precision, or that low precision affects.
+
+    `perturbed` is the eager run with every 16-bit value moved by a rounding error.
+    """
     pairs = zip(perturbed, _expectations(eager_run, precision), strict=False)
     steps = (step for ranks in eager_run for step in ranks)
     held = (item for step in steps for item in [*step.weights.items(), *step.buffers.items()])
@@ -107,7 +125,7 @@ def low_precision_names(perturbed: Steps, eager_run: Steps, precision: Precision
 
 
 def first_unequal_start(run: Steps, eager_run: Steps, precision: Precision) -> str | None:
-    """A parameter that the two runs did not even begin with alike."""
+    """Name the first parameter whose initial values differ between the two runs, if any does."""
     tables = [assemble([step.before for step in steps[0]]) for steps in (run, eager_run)]
     for rank in range(len(run[0])):
         have, want = (seen_from(rank, table) for table in tables)
@@ -119,7 +137,10 @@ def first_unequal_start(run: Steps, eager_run: Steps, precision: Precision) -> s
 
 
 def same_forward(have: Ranks, want: Ranks, precision: Precision) -> bool:
-    """Whether the losses agree closely. Another dropout mask can move a loss by very little."""
+    """Return whether the losses agree closely.
+
+    The tolerance is tight because a different dropout mask may move the loss very little.
+    """
     low = 1e-3 if makes_kernels([have]) else 2e-4
     tolerance = low if "loss" in precision.low_names else precision.full.floor / 50
     losses = [(a.loss, b.loss) for a, b in zip(have, want, strict=True) if b.loss is not None]
@@ -133,6 +154,11 @@ def replaced_numpy(have: Ranks, want: Ranks) -> bool:
 
 
 def may_draw_other_numbers(have: Ranks, want: Ranks) -> bool:
-    """Inductor may also lay a tensor out differently, and the same numbers make another mask."""
+    """Return whether the compiled run may have used other random numbers than the eager run.
+
+    Inductor may lay a tensor out differently, so that the same numbers give another dropout mask:
+    https://github.com/pytorch/pytorch/issues/148061. That case can go once Inductor's masks match
+    eager's in every supported torch.
+    """
     drew = any(step.conditions.drew_random for step in have)
     return replaced_numpy(have, want) or (drew and makes_kernels([have]))

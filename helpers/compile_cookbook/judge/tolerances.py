@@ -1,4 +1,4 @@
-"""How far rounding alone can take each tensor."""
+"""The tolerance of each tensor, which is how far rounding alone can move it."""
 
 import math
 import statistics
@@ -11,12 +11,15 @@ from ..core.recording import Step
 from .assemble import Whole
 from .measure import Tolerance, distance, pooled_rms, relative
 
-# Two honest computations round differently, so one may be this many times further off than another.
+# Two correct computations round differently, so one may be this many times further off than the
+# other.
 MARGIN = 4.0
-# An update smaller than this many roundings of its weight is measured against that many instead.
+# An update that is smaller than this many rounding errors of its weight is treated as having that
+# size.
 _UPDATE_ROUNDINGS = 64
-_WEIGHT_ROUNDINGS = 2  # Between two optimizers that had the same gradients.
-_SAME_KERNELS = {"eager", "aot_eager"}  # Any other backend makes kernels that round elsewhere.
+# Two optimizers with the same gradients may differ by this many rounding errors of a weight.
+_WEIGHT_ROUNDINGS = 2
+_SAME_KERNELS = {"eager", "aot_eager"}  # Other backends generate kernels that round differently.
 
 Sizes = Mapping[str, tuple[float, int]]  # Each tensor's RMS and number of elements.
 View = Mapping[str, Whole]
@@ -25,7 +28,7 @@ Tolerances = dict[str, Tolerance]
 
 @dataclass(frozen=True)
 class Limits:
-    floor: float  # The least tolerance.
+    floor: float  # The tolerance is never below this.
     cap: float  # Past this tolerance a gross fault could hide, so nothing is judged.
     least_size: float  # A tensor's size is at least this share of the RMS of all of its kind.
     margin: float = MARGIN
@@ -37,26 +40,32 @@ LOW_PRECISION = Limits(floor=1e-2, cap=0.3, least_size=1e-1)
 
 @dataclass(frozen=True)
 class Precision:
-    """Which limits apply to which tensor. A float32 tensor keeps its own beside a bf16 one."""
+    """Which limits apply to which tensor.
+
+    A float32 tensor keeps its strict limits even if others are bf16.
+    """
 
     all_low: bool = False
     low_names: frozenset[str] = frozenset()
     full: Limits = FULL_PRECISION
     low: Limits = LOW_PRECISION
-    zero: float = 1e-10  # Under this share of the whole, an expected tensor is a true zero.
+    # An expected tensor below this share of the overall RMS counts as exactly zero.
+    zero: float = 1e-10
 
     def of(self, name: str) -> Limits:
         return self.low if self.all_low or name in self.low_names else self.full
 
 
 def makes_kernels(steps: Sequence[Sequence[Step]]) -> bool:
+    """Return whether a backend was used that generates its own kernels, as Inductor does."""
     return any(not set(s.conditions.backends) <= _SAME_KERNELS for ranks in steps for s in ranks)
 
 
 def against_eager(steps: Sequence[Sequence[Step]]) -> Precision:
-    """For a run that is compared with another. No tensor is low until a calibration says so.
+    """Return the limits for comparing a run with the eager run.
 
-    That calibration moves each value by up to two roundings, so its margin is half the usual one.
+    No tensor gets the low-precision limits until a calibration run shows that it needs them. That
+    run moves each value by up to two rounding errors, so its margin is half the usual one.
     """
     full = replace(FULL_PRECISION, floor=2e-4) if makes_kernels(steps) else FULL_PRECISION
     low = replace(LOW_PRECISION, floor=max(full.floor, coarsest_rounding(steps)), margin=MARGIN / 2)
@@ -64,7 +73,7 @@ def against_eager(steps: Sequence[Sequence[Step]]) -> Precision:
 
 
 def coarsest_rounding(steps: Sequence[Sequence[Step]]) -> float:
-    """The most that one rounding changes a value by, as a share of it. 0 for a float32 run."""
+    """Return the largest relative error of one rounding in this run, or 0 if it is all float32."""
     found = [0.0]
     for step in (step for ranks in steps for step in ranks):
         seen, records = step.conditions, [*step.weights.values(), *step.buffers.values()]
@@ -76,16 +85,20 @@ def coarsest_rounding(steps: Sequence[Sequence[Step]]) -> float:
 
 
 def between_ranks(steps: Sequence[Sequence[Step]]) -> Precision:
-    """For a gradient that two tensor-parallel ranks of a script each compute for themselves.
+    """Return the limits for a gradient that two tensor-parallel ranks each compute separately.
 
-    A GPU can round it differently on each: by atomic adds, or by kernels tuned in each process.
+    GPUs can round it differently on each rank, because of atomic adds or because each process
+    autotunes its own kernels.
     """
     seen = (step.conditions for ranks in steps for step in ranks)
     return Precision(any(one.low_precision or one.tf32 for one in seen))
 
 
 def sizes_of(tensors: View) -> Sizes:
-    """Of the tensors that rounding can touch: not counters, and not masks that hold -inf."""
+    """Return the RMS and the number of elements of each tensor that rounding can affect.
+
+    That leaves out integer counters, and masks that hold -inf.
+    """
     real = {
         n: t
         for n, t in tensors.items()
@@ -95,16 +108,16 @@ def sizes_of(tensors: View) -> Sizes:
 
 
 def floored_sizes(sizes: Sizes, precision: Precision) -> dict[str, float]:
-    """Each tensor's RMS, but never a vanishing share of all."""
+    """Return each tensor's RMS, raised if necessary to a minimum share of the overall RMS."""
     whole = pooled_rms(sizes.values())
     return {n: max(size, precision.of(n).least_size * whole) for n, (size, _) in sizes.items()}
 
 
 def reference_sizes(sizes: Sizes, precision: Precision) -> dict[str, float]:
-    """`floored_sizes`, except that a true zero takes the size of all.
+    """Return `floored_sizes`, except that a tensor that should be zero gets the overall RMS.
 
-    The gradient of an attention key bias, or of a bias before BatchNorm, is terms that cancel. What
-    remains depends on the order of the sum, and scales with the terms.
+    The gradient of an attention key bias, or of a bias before BatchNorm, is a sum of terms that
+    cancel. What remains depends on the order of the sum, and scales with the terms.
     """
     whole, floored = pooled_rms(sizes.values()), floored_sizes(sizes, precision)
     zero = precision.zero * whole
@@ -114,10 +127,10 @@ def reference_sizes(sizes: Sizes, precision: Precision) -> dict[str, float]:
 def for_rounding(
     sizes: Mapping[str, float], rounding: Mapping[str, float], precision: Precision
 ) -> Tolerances:
-    """`rounding` is how far each tensor moved when it was merely rounded in another way.
+    """Derive tolerances from `rounding`, which is how far different rounding moved each tensor.
 
-    A tensor of a few elements can round well by luck, so none gets less than the median of those
-    at its precision.
+    A tensor with few elements can round well by luck, so each is assumed to have moved at least as
+    far as the median tensor of the same precision.
     """
     errors = {name: relative(rounding.get(name, 0.0), size) for name, size in sizes.items()}
     found = {}
@@ -132,7 +145,7 @@ def for_rounding(
 
 
 def gap(one: Whole | None, other: Whole | None) -> float:
-    """Their distance, or 0 where there is none to measure."""
+    """Return the distance between two tensors, or 0 if one is missing or their shapes differ."""
     if not (one and other) or one == other or one.layout.shape != other.layout.shape:
         return 0.0
     first, second = one.load(), other.load()
@@ -142,25 +155,30 @@ def gap(one: Whole | None, other: Whole | None) -> float:
 
 
 def calibrated(precision: Precision, values: View, baseline: View, *rounded: View) -> Tolerances:
-    """`rounded` are `baseline` with other rounding. With dropout on, `values` have other sizes."""
+    """Derive tolerances from how far the `rounded` runs are from `baseline`.
+
+    `values` are the expected tensors. With dropout on, their sizes differ from those in `baseline`,
+    and the larger size is used.
+    """
     sizes = reference_sizes(sizes_of(baseline), precision)
     moved = {n: max((gap(run.get(n), baseline[n]) for run in rounded), default=0.0) for n in sizes}
     found = for_rounding(sizes, moved, precision)
-    for name, size in floored_sizes(
-        sizes_of(values if values != baseline else {}), precision
-    ).items():
+    if values == baseline:
+        return found
+    for name, size in floored_sizes(sizes_of(values), precision).items():
         known = found.get(name, Tolerance(0.0, precision.of(name).floor))
         found[name] = replace(known, size=max(size, known.size))
     return found
 
 
 def _resolution(weight: Whole) -> float:
+    """Return the size of one rounding error of this weight."""
     dtype = weight.dtype
     return torch.finfo(dtype).eps * weight.rms if dtype and dtype.is_floating_point else 0.0
 
 
 def calibrated_updates(exact: View, before: View, rounded: View) -> Tolerances:
-    """An update's size is how far the weight should move."""
+    """Return tolerances for updates. They are relative to how far each weight should move."""
     moves = {name: (gap(before[name], weight), weight.numel) for name, weight in exact.items()}
     sizes = floored_sizes(moves, Precision())
     sizes = {n: max(size, _UPDATE_ROUNDINGS * _resolution(before[n])) for n, size in sizes.items()}
@@ -170,9 +188,10 @@ def calibrated_updates(exact: View, before: View, rounded: View) -> Tolerances:
 
 
 def followed_updates(ranks: Sequence[Step], after: View, before: View) -> Tolerances:
-    """For two optimizers with equal gradients.
+    """Return tolerances for the updates of two optimizers that were given equal gradients.
 
-    A compiled one works out Adam's bias correction in float32, and may use bf16, as Muon does.
+    A compiled optimizer gets a wider one. It computes Adam's bias correction in float32, and may
+    use bf16, as Muon does.
     """
     tolerance, found = FULL_PRECISION.floor, {}
     if any(step.conditions.compiled_update for step in ranks):

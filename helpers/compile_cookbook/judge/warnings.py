@@ -12,7 +12,7 @@ LEAST_SHARE = 0.5
 
 
 def names_in_doubt(eager_run: Recording) -> bool:
-    """Whether the script met a wrapper's prefix, and a copy or a load had no effect."""
+    """Return whether the script saw a wrapper's prefix, and a copy or a load had no effect."""
     names = eager_run.inspections[0].names if eager_run.inspections else None
     return bool(names and names.prefix and not names.missed_load) and any(
         inspection.names.still or inspection.names.passed_over
@@ -20,8 +20,12 @@ def names_in_doubt(eager_run: Recording) -> bool:
     )
 
 
-def _share(compilation: Compilation, inspection: Inspection) -> float:
-    """A recipe may leave out the embeddings and the head, however large the vocabulary is."""
+def _compiled_share(compilation: Compilation, inspection: Inspection) -> float:
+    """Return the share of the parameters' elements that ran in compiled code.
+
+    A recipe may leave the embeddings and the head uncompiled, however large the vocabulary is. The
+    share is therefore computed with and without them, and the larger one counts.
+    """
     sizes = inspection.frozen | compilation.sizes
     return max(
         sum(sizes[name] for name in names & compilation.compiled)
@@ -32,12 +36,13 @@ def _share(compilation: Compilation, inspection: Inspection) -> float:
 
 def little_compiled(compiled_run: Recording, eager_run: Recording | None) -> Iterator[Remark]:
     inspections = eager_run.inspections if eager_run else itertools.repeat(Inspection())
-    shares = list(map(_share, compiled_run.compilations, inspections))
+    shares = list(map(_compiled_share, compiled_run.compilations, inspections))
     if 0 < min(shares, default=0) < LEAST_SHARE:
         yield Remark(WarningKind.LITTLE_COMPILED, share=min(shares), rank=shares.index(min(shares)))
 
 
 def loss_not_finite(compiled_run: Recording, eager_run: Recording) -> Iterator[Remark]:
+    """Warn about the first loss that is NaN or infinite, and say whether eager has one too."""
     for run in (compiled_run, eager_run):
         losses = (
             (step, rank, loss)
@@ -55,10 +60,12 @@ def loss_not_finite(compiled_run: Recording, eager_run: Recording) -> Iterator[R
             return
 
 
-def _data_parallel(eager_run: Recording, one: int, other: int) -> bool:
+def _are_data_parallel(eager_run: Recording, one: int, other: int) -> bool:
+    """Return whether two ranks are data-parallel peers, which should get different batches."""
     if wrapped := eager_run.inspections[one].data_ranks:
         return other in wrapped
-    # With no wrapper, ranks that each hold the whole model, and end each step with equal weights.
+    # Without a wrapper, they are peers if each holds the whole model and they end every step with
+    # equal weights.
     weights = [[ranks[rank].weights for ranks in eager_run.steps] for rank in (one, other)]
     layouts = (record.layout for table in weights[0] for record in table.values())
     whole = not any(layout.wrapper or layout.stage is not None for layout in layouts)
@@ -66,20 +73,24 @@ def _data_parallel(eager_run: Recording, one: int, other: int) -> bool:
 
 
 def same_batches(eager_run: Recording) -> Iterator[Remark]:
+    """Warn if two data-parallel ranks trained on the same batches."""
     inspections, facts = eager_run.inspections, eager_run.ranks
     for one, other in itertools.combinations(range(len(inspections)), 2):
-        # The targets may differ where the inputs do not.
+        # The losses are compared too, because the targets may differ where the inputs do not.
         same_loss = repr(facts[one].losses) == repr(facts[other].losses)
-        # Before the first step, one rank alone may have tried the model out.
-        batches = [inspections[rank].batches[len(eager_run.steps) > 1 :] for rank in (one, other)]
+        # The first step is left out if there are others, because one rank alone may have tried the
+        # model out before it.
+        start = 1 if len(eager_run.steps) > 1 else 0
+        batches = [inspections[rank].batches[start:] for rank in (one, other)]
         same = any(batches[0]) and batches[0] == batches[1]
         same &= same_loss or inspections[one].random_forward
-        if same and _data_parallel(eager_run, one, other):
+        if same and _are_data_parallel(eager_run, one, other):
             yield Remark(WarningKind.SAME_BATCHES, ranks=[one, other])
             return
 
 
 def never_updated(eager_run: Recording) -> Iterator[Remark]:
+    """Warn about trainable parameters that no rank's optimizer updated."""
     # Another rank may be the one that updates a parameter. A recipe records all of its weights in
     # every step and no `before`, so its steps do not say which of them were updated.
     steps = (step for ranks in eager_run.steps for step in ranks if step.before)
@@ -93,8 +104,11 @@ def never_updated(eager_run: Recording) -> Iterator[Remark]:
 
 
 def prefixes(eager_run: Recording, plain: Recording | None) -> Iterator[Remark]:
-    """`plain` is the eager run again, with no prefix in any name."""
-    # DDP gives the other ranks the weights of the first.
+    """Warn about loads and copies that missed parameters because of a wrapper's prefix.
+
+    `plain` is a second eager run, in which the script saw names without any prefix.
+    """
+    # Only rank 0's load matters, because DDP sends its weights to the other ranks.
     if miss := eager_run.inspections[0].names.missed_load:
         yield Remark(WarningKind.PREFIX_IN_LOAD, **vars(miss))
     if not plain or plain.failures:

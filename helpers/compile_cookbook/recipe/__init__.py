@@ -1,1 +1,1 @@
-"""A notebook's check: `Cookbook`, `Job`, and which runs the verdict needs."""
+"""Checking a recipe from a notebook: `Cookbook`, `Job`, and the runs that a check launches."""

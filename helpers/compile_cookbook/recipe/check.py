@@ -27,7 +27,10 @@ _built_in_workloads: dict[object, WorkloadFacts] = {}
 
 
 def main_runs(world_size: int) -> tuple[RunSpec, RunSpec]:
-    """The compiled run, and the eager run, which follows it."""
+    """Specify the compiled run and the eager run.
+
+    The eager run takes on the compiled run's weights after each step.
+    """
     compiled = RunSpec("the recipe", compiled=True, world_size=world_size)
     return compiled, RunSpec("without compile", False, world_size, compiled, (Inspect(),))
 
@@ -35,7 +38,7 @@ def main_runs(world_size: int) -> tuple[RunSpec, RunSpec]:
 def check_recipe(
     request: RecipeRequest, machine: Machine, on_status: Callable[[str], None]
 ) -> Result:
-    """`request.settings` must have been placed on `machine`."""
+    """Run one check. `request.settings` must have come from `machine.place`."""
     started, settings = time.monotonic(), request.settings
     with Launcher(
         use_gpus=settings.device == "cuda",
@@ -81,7 +84,11 @@ def check_recipe(
 
 
 def _workload_facts(runs: RecipeRuns, plan: Plan) -> WorkloadFacts:
-    """A built-in workload is tried once. The code of any other may change between checks."""
+    """Try the workload in one process.
+
+    The outcome is cached only for a built-in workload, because the code of any other may change
+    between checks.
+    """
     settings = plan.settings
     built_in = isinstance(settings.model, str) and ":" not in settings.model and not plan.loop.adapt
     sizes = plan.batch_size, settings.sequence_length, settings.depth, settings.experts

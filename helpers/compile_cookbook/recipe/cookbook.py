@@ -1,4 +1,4 @@
-"""What a notebook talks to."""
+"""`Cookbook`, the object through which a notebook runs its checks and timings."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +56,7 @@ class Cookbook:
 
     @property
     def placed(self) -> Settings:
-        """The parameters, with `auto` decided for this machine."""
+        """The parameters, with each `auto` replaced by its value for this machine."""
         return Machine.detect().place(self.settings)
 
     def __repr__(self) -> str:
@@ -101,8 +101,9 @@ class Cookbook:
         `train` is called again in new processes for the steps after that one. `overrides` replace
         parameters for this check alone.
 
-        `stages_per_rank` is a pipeline's. `adapt(model)` is what `train` makes of `job.model()`,
-        by adding LoRA for example. The reference calls it too, so it must seed what it draws.
+        `stages_per_rank` is the number of pipeline stages on each rank. `adapt(model)` makes the
+        same change to the model that `train` makes to `job.model()`, such as adding LoRA. The
+        one-process reference calls it too, so it must seed any random numbers that it draws.
 
         `start(launch)` runs in a new process, and starts the ranks with a framework's launcher.
         `train` may then be the path of a script that it gives to torchrun. On a CPU, a check with
@@ -122,7 +123,8 @@ class Cookbook:
             and settings.dist_backend != "nccl"
             and self.placed.device == "cpu"
         ):
-            settings = replace(settings, device="cpu")  # Even if this check's ranks have GPUs.
+            # This applies even if there are enough GPUs for this check's own ranks.
+            settings = replace(settings, device="cpu")
         loop = Loop(
             accumulate,
             clip_norm,
@@ -145,7 +147,8 @@ class Cookbook:
         )
         _, result = self._checked[name] = self._run(check, needs_gpu)
         result = with_notes(result, self._overridden(settings, overrides))
-        # A page goes on past a section that wants more ranks than the reader has asked for.
+        # If this check is unsupported and needs more ranks than the reader asked for, the notebook
+        # carries on without it.
         larger = max(stage.world_size for stage in loop.stages(settings)) > self.settings.world_size
         skipped = larger and result.verdict == "unsupported"
         return _announce(result, settings.results_dir, stop=not skipped)
@@ -160,11 +163,11 @@ class Cookbook:
     def time(
         self, name: str, checks: Sequence[str], *, bound: str | None = None, cold: bool = True
     ) -> Timing:
-        """Time checks that this book has run, in turns, against the first of them.
+        """Time checks that this cookbook has already run, in turns, against the first of them.
 
-        One whose numbers did not agree is left out. `bound` names a check that does not
-        communicate: check it with `world_size=1`, and it is timed on as many ranks as the others.
-        With `cold`, each is also started once with an empty compile cache.
+        A check whose numbers did not agree is left out. `bound` names the run with no
+        communication: check it with `world_size=1`, and it is timed on as many ranks as the others.
+        With `cold`, each check is also started once with an empty compile cache.
         """
         with progress(name) as on_status:
             timing = run_timing(name, self._checked, checks, bound, cold, self.settings, on_status)
@@ -174,7 +177,7 @@ class Cookbook:
         return timing
 
     def _run(self, check: RecipeRequest, needs_gpu: str | None) -> Checked:
-        """The check as it was placed on this machine, and its result."""
+        """Run the check. Return the request with its settings decided, and the result."""
         machine, settings = Machine.detect(), check.settings
         sizes = [stage.world_size for stage in check.loop.stages(settings)]
         try:
@@ -197,7 +200,7 @@ class Cookbook:
             return check, check_recipe(check, machine, on_status)
 
     def _overridden(self, used: Settings, overrides: Mapping[str, object]) -> list[Remark]:
-        """A note for each parameter that the reader changed and this check does not follow."""
+        """Return a note for each parameter that the reader changed and this check overrides."""
         default, notes = Settings(), []
         for name in dict.fromkeys([*overrides, "backend"]):
             asked = getattr(self.settings, name)
@@ -208,6 +211,10 @@ class Cookbook:
 
 
 def _announce(result: Result, results_dir: Path | None, *, stop: bool = True) -> Result:
+    """Show and save a result.
+
+    With `stop`, raise CheckFailed if a recommended recipe did not pass.
+    """
     show(result)
     for directory in filter(None, [results_dir, os.environ.get(RESULTS_COPY)]):
         result.save(Path(directory))
@@ -219,7 +226,7 @@ def _announce(result: Result, results_dir: Path | None, *, stop: bool = True) ->
 def _obstacle(
     check: RecipeRequest, machine: Machine, ranks: int, needs_gpu: str | None
 ) -> str | None:
-    """Why the check's framework cannot run it here."""
+    """Say why the check cannot run on this machine, or return None if it can."""
     framework, advice = check.framework, f"Run it with a GPU for each of {ranks} ranks."
     if absence := framework.absence():
         return absence

@@ -1,4 +1,4 @@
-"""A check's batches as a data set, for a framework that deals them out to the ranks itself."""
+"""A check's batches as a data set, for a framework that distributes them to the ranks itself."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,11 @@ from ..workloads.plan import Plan, Stage
 
 
 class MicroBatches(Dataset[tuple[Any, Any]]):
-    """Each item is a whole micro-batch. Dealt in order, one to a rank, every rank gets its own."""
+    """A data set in which each item is a whole micro-batch.
+
+    If the items are handed to the ranks in turn, without shuffling, every rank gets the batches
+    that the reference expects.
+    """
 
     def __init__(self, plan: Plan, stage: Stage, on_read: Callable[[], None]) -> None:
         self._plan, self._on_read = plan, on_read

@@ -19,7 +19,7 @@ from .dataset import MicroBatches
 
 
 class Job:
-    """One rank's settings, model and data, and the `record` call that the check rests on."""
+    """One rank's settings, model and data, and the `record` method that reports each step."""
 
     def __init__(
         self, plan: Plan, stage: Stage, rank: int, device: torch.device, recorder: Recorder | None
@@ -47,7 +47,8 @@ class Job:
         self.steps = len(stage.steps)
         self.accumulate = plan.loop.accumulate
         self.clip_norm = plan.loop.clip_norm
-        # Past the run's own limit, so that a collective outwaits a peer's cold compile.
+        # This exceeds the run's own time limit, so that a collective does not time out while
+        # another rank is still compiling.
         self.timeout = timedelta(seconds=settings.timeout + 60)
 
     @property
@@ -65,35 +66,46 @@ class Job:
         return self._plan.build_model(adapted=False).to(device or self.device)
 
     def blocks(self, model: nn.Module) -> list[nn.Module]:
-        """The model's repeated blocks: what its outermost lists hold, or else its children."""
-        return _listed(model) or [child for child in model.children() if _has_weights(child)]
+        """Return the model's repeated blocks.
+
+        They are the modules in its outermost ModuleLists and Sequentials, or its children if it has
+        no such list.
+        """
+        return _blocks_in_lists(model) or [
+            child for child in model.children() if _has_weights(child)
+        ]
 
     def optimizer(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         return self._plan.workload.optimizer(parameters)
 
     def batches(self) -> Iterator[tuple[Any, Any]]:
-        """This rank's `(inputs, targets)`: `accumulate` of them for each step."""
+        """Yield this rank's `(inputs, targets)`. Each step has `accumulate` of them."""
         for step in self._stage.steps[: self.steps]:
             batches = self._plan.micro_batches(step, self._data_rank, self.device)
             self._begin_step()
             yield from batches
 
     def whole_batches(self) -> Iterator[tuple[Any, Any]]:
-        """Each step's micro-batches as one batch, for a pipeline schedule to cut up again."""
-        for micro_batches in zip(*[self.batches()] * self.accumulate, strict=True):
+        """Yield each step's micro-batches as one batch, which a pipeline schedule splits again."""
+        # Zipping one iterator with itself takes `accumulate` consecutive batches at a time.
+        batches = self.batches()
+        for micro_batches in zip(*[batches] * self.accumulate, strict=True):
             yield map_tensors(
                 lambda stacked: stacked.flatten(0, 1), default_collate([*micro_batches])
             )
 
     def dataset(self) -> Dataset[tuple[Any, Any]]:
-        """Every rank's micro-batches, on the CPU, for a framework to deal out without shuffling."""
+        """Return every rank's micro-batches, on the CPU.
+
+        The framework must distribute them to the ranks without shuffling.
+        """
         return MicroBatches(self._plan, self._stage, self._begin_step)
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         return self._plan.workload.loss(outputs, targets)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """bf16 autocast when `precision` is `bf16`, and nothing otherwise."""
+        """Return a context that enables bf16 autocast if `precision` is `bf16`."""
         return self._plan.autocast(self.device.type)
 
     def record(self, model: nn.Module | Sequence[nn.Module], loss: Tensor | float | None) -> None:
@@ -120,7 +132,10 @@ class Job:
             recorder.record_gradients()
 
     def record_checkpoint(self, state: Mapping[str, Tensor], prefix: str = "") -> None:
-        """Report whether `state`, less `prefix`, gives the plain model the last step's weights."""
+        """Check that loading `state` gives the plain model the weights of the last step.
+
+        `prefix` is removed from each key first.
+        """
         if recorder := self._recorder:
             state = {key.removeprefix(prefix): tensor for key, tensor in state.items()}
             recorder.record_checkpoint(self._plan.build_model(), state)
@@ -135,7 +150,7 @@ def _has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _listed(module: nn.Module) -> list[nn.Module]:
+def _blocks_in_lists(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList | nn.Sequential):
         return [child for child in module if _has_weights(child)]
-    return [block for child in module.children() for block in _listed(child)]
+    return [block for child in module.children() for block in _blocks_in_lists(child)]

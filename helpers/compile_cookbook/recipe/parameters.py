@@ -11,7 +11,7 @@ _PAPERMILL_CELL = "# Parameters\n"
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
-    """The plain `name = value` lines of a cell."""
+    """Return the plain `name = value` assignments in a cell."""
     try:
         body = ast.parse(source).body
     except SyntaxError:
@@ -35,7 +35,8 @@ def read_parameters(namespace: Mapping[str, Any]) -> dict[str, object]:
     for source in namespace.get("In", []):
         names = assignments(source)
         if declared and source.startswith(_PAPERMILL_CELL):
-            for name in (name for name in names if name not in declared):
-                raise unknown("parameter", name, declared)
+            for name in names:
+                if name not in declared:
+                    raise unknown("parameter", name, declared)
         declared |= names
     return {name: namespace[name] for name in NAMES if name in namespace}

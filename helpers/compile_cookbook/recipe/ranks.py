@@ -32,7 +32,11 @@ from .job import Job
 
 @dataclass(frozen=True)
 class RecipeRun:
-    """It names its folders without their parent, which is elsewhere on another node."""
+    """What a rank needs to know about its run.
+
+    `name` and `followed` are folder names without their parent, because the scratch directory has a
+    different path on another node.
+    """
 
     plan: Plan
     spec: RunSpec
@@ -41,10 +45,10 @@ class RecipeRun:
 
 
 def _instrument(run: RecipeRun, stage: Stage, scratch: Path) -> Recorder:
-    """This also sets the compiler up, which must happen before the recipe starts."""
+    """Start recording on this rank and configure the compiler, before the recipe starts."""
     plan, spec = run.plan, run.spec
-    # DDP reads optimize_ddp in its constructor. The default is left to whatever reached this rank,
-    # and a script is left to itself.
+    # DDP reads optimize_ddp in its constructor, so it is set now. It is left untouched if the
+    # default was asked for, or if a script is being run.
     asked = plan.settings.optimize_ddp
     torch_private.configure_compiler(
         optimize_ddp=None if asked is True or plan.script else asked, fallback_random=plan.random
@@ -67,7 +71,10 @@ def _instrument(run: RecipeRun, stage: Stage, scratch: Path) -> Recorder:
 
 
 def _look_for_a_copy(recorder: Recorder) -> None:
-    """An EMA that never moves does not show in the gradients. It takes an eager run to find it."""
+    """Note whether the recipe keeps a copy of its parameters, such as an EMA.
+
+    An EMA that never moves does not show in the gradients, so the check then needs an eager run.
+    """
 
     def look(step: OpenStep) -> None:
         if not recorder.losses:
@@ -98,7 +105,7 @@ def train_on_rank(
 
 
 def _watch_saves(recorder: Recorder, plan: Plan) -> None:
-    """What a script saves under "model" is its checkpoint."""
+    """Treat what a script passes to `torch.save` under the key "model" as its checkpoint."""
 
     @patches.around(torch, "save", patches.Layer.OBSERVER)
     def watched_save(save: Any, saved: Any, *args: Any, **kwargs: Any) -> None:
@@ -108,7 +115,10 @@ def _watch_saves(recorder: Recorder, plan: Plan) -> None:
 
 
 def script_on_rank(path: Path, run: RecipeRun, scratch: Path) -> None:
-    """A restart is torchrun's here: the last rank is killed, and the next attempt is stage two."""
+    """Run a script on this rank, under torchrun.
+
+    To test a restart, the last rank kills itself, and torchrun's next attempt is the second stage.
+    """
     plan = run.plan
     stage = plan.stages[-1 if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) else 0]
     recorder = _instrument(run, stage, scratch)

@@ -28,7 +28,7 @@ class RecipeRequest:
     framework: Framework = field(default_factory=Framework)
 
     def result(self, verdict: Verdict, reason: str, hardware: str) -> Result:
-        """A result that says what was asked for, and nothing yet of what was seen."""
+        """Return a result that describes the request, and has no measurements yet."""
         settings = self.settings
         return new_result(
             replace(settings, batch_size=settings.batch_size or self.workload.batch_size),

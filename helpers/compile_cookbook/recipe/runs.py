@@ -35,7 +35,7 @@ class RecipeRuns(Runs):
         self.was_exposed = False  # A framework's launcher ran with no network namespace around it.
 
     def in_one_process(self, label: str, function: Callable[[], Any]) -> Any:
-        """Returns the function's value, or else its Failure."""
+        """Call `function` in a new process. Return its value, or a Failure if it fails."""
         outcome = self._launcher.run(function, 1, **self._options(label))
         return (outcome.failures or outcome.values)[0]
 
@@ -58,7 +58,7 @@ class RecipeRuns(Runs):
         return replace(recording, logs=logs, returned=outcome.values)
 
     def _each_stage(self, run: ranks.RecipeRun) -> Outcome:
-        """Each stage runs on new ranks. The logs add up, and the rest is the last stage's."""
+        """Run each stage on new ranks. Return the last outcome, with the logs of all stages."""
         train, label = self._request.train, run.spec.label
         if isinstance(train, Path):
             script = partial(ranks.script_on_rank, train, run)

@@ -1,4 +1,4 @@
-"""One timing from start to end: which checks may enter, and their launch."""
+"""Running one timing: choosing the checks that can be timed together, and launching them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -33,20 +33,27 @@ _SIZES = ("sequence_length", "depth", "experts")
 _NUMBERS_AGREE = ("pass", "not_compiled")
 
 
-def _entrants(
+def _checks_to_time(
     checked: Mapping[str, Checked], names: Sequence[str], bound: str | None
 ) -> dict[str, Checked]:
-    for name in (name for name in [*names, bound] if name is not None and name not in checked):
-        raise unknown("check", name, checked)
+    """Return the named checks, or raise if they cannot be timed against each other."""
+    for name in [*names, bound]:
+        if name is not None and name not in checked:
+            raise unknown("check", name, checked)
     if not names or bound == names[0]:
-        raise UsageError("A timing needs a baseline: the first of its checks, and not the bound.")
+        raise UsageError(
+            "A timing needs a baseline, which is the first of its checks. The baseline cannot be "
+            "the run with no communication that `bound` names."
+        )
     chosen = {name: checked[name] for name in [*names, bound] if name is not None}
     baseline = chosen[names[0]][1]
     for name, (check, result) in chosen.items():
         if check.start or check.loop.restart_after or check.framework.xla:
             raise UsageError(f"{name} cannot be timed: it restarts, or has a launcher of its own.")
-        # The bound is checked on one rank, since ranks that do not communicate cannot agree.
-        for setting in (*(() if name == bound else _MESH), *_SHARED, *_SIZES):
+        # The run with no communication was checked on one rank, because ranks that do not
+        # communicate cannot agree. Its mesh may therefore differ from the baseline's.
+        mesh = () if name == bound else _MESH
+        for setting in (*mesh, *_SHARED, *_SIZES):
             if (own := getattr(result, setting)) != getattr(baseline, setting):
                 raise UsageError(f"{name} has {setting}={own}, and {baseline.name} has not.")
     if baseline.verdict not in _NUMBERS_AGREE:
@@ -63,25 +70,27 @@ def run_timing(
     asked: Settings,
     on_status: Callable[[str], None],
 ) -> Timing:
-    chosen, machine = _entrants(checked, names, bound), Machine.detect()
-    sound = {n: pair for n, pair in chosen.items() if pair[1].verdict in _NUMBERS_AGREE}
+    chosen, machine = _checks_to_time(checked, names, bound), Machine.detect()
+    agreeing = {n: pair for n, pair in chosen.items() if pair[1].verdict in _NUMBERS_AGREE}
     first, baseline = chosen[names[0]]
     settings = replace(first.settings, link_mbit=asked.link_mbit, rounds=asked.rounds)
-    machine.require_ranks(len(sound) * settings.world_size, f"Timing {len(sound)} variants")
-    compiled = (result.backend for _, result in sound.values() if result.verdict == "pass")
+    machine.require_ranks(len(agreeing) * settings.world_size, f"Timing {len(agreeing)} variants")
+    compiled = (result.backend for _, result in agreeing.values() if result.verdict == "pass")
     timing = Timing(
         name=name,
         recipe=first.recipe,
         backend=", ".join(dict.fromkeys(compiled)) or baseline.backend,
         hardware=baseline.hardware,
         versions=baseline.versions,
-        bound=bound if bound in sound else None,
-        variants=[Variant(n, r.verdict, max(r.compiled_graphs)) for n, (_, r) in sound.items()],
-        left_out={n: f"{r.verdict}. {r.reason}" for n, (_, r) in chosen.items() if n not in sound},
+        bound=bound if bound in agreeing else None,
+        variants=[Variant(n, r.verdict, max(r.compiled_graphs)) for n, (_, r) in agreeing.items()],
+        left_out={
+            n: f"{r.verdict}. {r.reason}" for n, (_, r) in chosen.items() if n not in agreeing
+        },
         **{setting: getattr(baseline, setting) for setting in ("world_size", *_SHARED)},
     )
     with Launcher(use_gpus=settings.device == "cuda") as launcher:
-        tasks = [_task(check, settings, launcher.scratch) for check, _ in sound.values()]
+        tasks = [_task(check, settings, launcher.scratch) for check, _ in agreeing.values()]
         threads = max(1, machine.cores // settings.world_size)
         outcome = launcher.run(
             partial(referee, timing, tasks, launcher.scratch, settings, threads, cold),
@@ -98,6 +107,8 @@ def run_timing(
 
 
 class _TimedJob(Job):
+    """A job that records nothing, and gives out batches only when it is its variant's turn."""
+
     def __init__(self, plan: Plan, folder: Path) -> None:
         super().__init__(plan, plan.stages[0], own_rank(), plan.claim_device(), None)
         steps = [plan.micro_batches(n, self._data_rank, self.device) for n in self._stage.steps]

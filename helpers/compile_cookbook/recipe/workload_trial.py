@@ -18,14 +18,15 @@ class WorkloadFacts:
     model_bytes: int
     model_size: int
     random: bool  # The forward pass draws from torch's generator.
-    draws: bool  # From Python's or NumPy's.
-    stateful: bool  # It keeps a counter or a generator of its own, outside its buffers.
+    draws: bool  # The forward pass draws from Python's or NumPy's generator.
+    stateful: bool  # The model keeps a counter or a generator of its own, outside its buffers.
     has_buffers: bool
     moments: int  # How many tensors of state the optimizer keeps for each parameter.
     gpu: str | None
 
 
 def try_workload(plan: Plan) -> WorkloadFacts:
+    """Run the workload's forward pass twice, and raise if it is not fit for a check."""
     device = plan.claim_device()
     model = plan.build_model()
     if not isinstance(model, nn.Module):
@@ -60,7 +61,7 @@ def try_workload(plan: Plan) -> WorkloadFacts:
 
 
 def _loss(plan: Plan, model: nn.Module, device: torch.device) -> float:
-    """Of the first batch. The buffers are left as they were."""
+    """Return the loss of the first batch, and leave the model's buffers as they were."""
     saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
     inputs, targets = plan.micro_batches(1, 0, device)[0]
     with plan.autocast():

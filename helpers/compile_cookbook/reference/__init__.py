@@ -1,1 +1,1 @@
-"""What a recipe should compute. `replay` computes it, and `compare` holds a run against it."""
+"""What a recipe should compute. `replay` computes it, and `compare` checks a run against it."""

@@ -1,7 +1,7 @@
-"""Walking the recorded steps beside the reference, one step at a time, for the judge to compare.
+"""Comparing a recipe's recorded steps with the one-process reference, one step at a time.
 
-Each step is recomputed from the weights that the subject had before it. Rounding therefore cannot
-grow over steps, and those weights are themselves checked, as the update of the step before.
+Each step is recomputed from the weights that the compiled run had before it, so rounding errors
+cannot grow over the steps. Those weights are checked too, as the update of the step before.
 """
 
 from collections import defaultdict
@@ -37,27 +37,31 @@ _MOST_KEPT_ELEMENTS = 20_000_000
 class Replay:
     """What came of computing a recipe's steps again, in one process."""
 
-    against_eager: bool = False  # The model draws random numbers, so the eager run was expected.
+    # The model draws random numbers, so the expected values came from the eager run.
+    against_eager: bool = False
     compiled: list[Comparison] = field(default_factory=list)
     eager: list[Comparison] = field(default_factory=list)
     precisions: list[Precision] = field(default_factory=list)  # One for each step.
     nudged_steps: list[int] = field(default_factory=list)
     has_signal: bool = False  # Some expected gradient is not zero.
-    idle: list[set[str]] = field(default_factory=list)  # For each step, who has no gradient.
+    # For each step, the parameters that should have no gradient.
+    idle: list[set[str]] = field(default_factory=list)
     # From the first wrong step on, what was expected is kept for an eager run that comes later.
     # Only that one step is kept of a large model, since a step takes three times the model's size.
     kept: list[Expected] = field(default_factory=list)
 
 
 def replay(plan: Plan, compiled: Steps, eager: Steps, store: Store, *, may_draw: bool) -> Replay:
-    """`eager` is empty if that run has not been made.
+    """Recompute the recorded steps in one process, and compare both runs with the result.
 
-    With `may_draw`, a wrong loss may only mean that one process drew other numbers than the ranks.
+    `eager` is empty if that run has not been made. With `may_draw`, a wrong loss may only mean that
+    one process drew other random numbers than the ranks, so the comparison starts again with the
+    eager run as the expectation.
     """
     device = plan.claim_device()
-    found = _gradients(plan, device, compiled, eager, store, stop_at_wrong_loss=may_draw)
+    found = _replay_gradients(plan, device, compiled, eager, store, stop_at_wrong_loss=may_draw)
     if found is None:
-        found = _gradients(replace(plan, random=True), device, compiled, eager, store)
+        found = _replay_gradients(replace(plan, random=True), device, compiled, eager, store)
     assert found is not None
     found.compiled += updates(plan, compiled, compiled, found.idle)
     found.eager += updates(plan, eager, compiled, found.idle)
@@ -65,6 +69,7 @@ def replay(plan: Plan, compiled: Steps, eager: Steps, store: Store, *, may_draw:
 
 
 def compare_with_kept_steps(eager: Steps, found: Replay) -> list[Comparison]:
+    """Compare an eager run that was made after the replay with the steps that the replay kept."""
     kept = (expected for expected in found.kept if expected.number <= len(eager))
     return [row for one in kept for row in compare_step(eager[one.number - 1], one, buffers=False)]
 
@@ -74,7 +79,7 @@ def updates(plan: Plan, steps: Steps, leader: Steps, idle: list[set[str]]) -> li
     rows: list[Comparison] = []
     if steps := steps[: len(idle)]:
         device = torch.device("cpu") if plan.reference_on_host else plan.claim_device()
-        for ranks in _alike(plan, steps, leader):
+        for ranks in _ranks_with_equal_tensors(plan, steps, leader):
             places = set(map(plan.topology(1).place, ranks))
             found = _updates_seen_from(plan, device, steps, leader, idle, ranks[0])
             rows += [row for row in found if plan.topology(row.step).place(row.rank) in places]
@@ -82,6 +87,7 @@ def updates(plan: Plan, steps: Steps, leader: Steps, idle: list[set[str]]) -> li
 
 
 def _on_disk(expected: Expected, store: Store) -> Expected:
+    """Move the expected gradients to disk, to free their memory."""
     tables: dict[int, Table] = {}  # All ranks share one table of gradients.
 
     def stored(ranks: Ranks) -> Ranks:
@@ -96,10 +102,11 @@ def _on_disk(expected: Expected, store: Store) -> Expected:
     return replace(expected, ranks=exact, baseline=exact, rounded=[*map(stored, expected.rounded)])
 
 
-def _alike(plan: Plan, steps: Steps, compiled_run: Steps) -> list[list[int]]:
-    """One rank of each stage and tensor-parallel index, grouped by the numbers that they see.
+def _ranks_with_equal_tensors(plan: Plan, steps: Steps, compiled_run: Steps) -> list[list[int]]:
+    """Take one rank for each stage and tensor-parallel index, and group those with equal tensors.
 
-    Each computes the gradient of an unsharded weight for itself, and may round it its own way.
+    Each of these ranks computes the gradient of an unsharded weight for itself, and may round it
+    differently.
     """
     tables = [[step.gradients for step in ranks] for ranks in steps]
     tables += [[step.weights for step in ranks] for ranks in compiled_run[:-1]]
@@ -112,6 +119,7 @@ def _alike(plan: Plan, steps: Steps, compiled_run: Steps) -> list[list[int]]:
 
 
 def _precision(plan: Plan, step: Step, calibration: OneProcess, expected: Expected) -> Precision:
+    """Decide which tensors of this step get the low-precision tolerance."""
     if plan.settings.precision == "bf16" or plan.loop.param_dtype or step.conditions.tf32:
         return Precision(all_low=True)
     if any(parameter.element_size() < 4 for parameter in calibration.parameters.values()):
@@ -121,13 +129,17 @@ def _precision(plan: Plan, step: Step, calibration: OneProcess, expected: Expect
 
 
 def _with_eager_run(expected: Expected, eager_run: list[Step], random: bool) -> Expected:
-    """Buffers may rightly differ between ranks, and one process cannot draw the ranks' masks."""
+    """Take from the eager run the expected values that one process cannot compute.
+
+    Those are the buffers, which may rightly differ between ranks. If the model is `random` they are
+    all values, because one process cannot draw the ranks' dropout masks.
+    """
     pairs = zip(expected.ranks, eager_run, strict=True)
     ranks = eager_run if random else [replace(own, buffers=peer.buffers) for own, peer in pairs]
     return replace(expected, ranks=ranks)
 
 
-def _gradients(
+def _replay_gradients(
     plan: Plan,
     device: torch.device,
     compiled_run: Steps,
@@ -136,6 +148,10 @@ def _gradients(
     *,
     stop_at_wrong_loss: bool = False,
 ) -> Replay | None:
+    """Compare the losses, gradients and buffers of every step.
+
+    With `stop_at_wrong_loss`, return None if the first failure is a loss.
+    """
     if plan.random:
         compiled_run, stop_at_wrong_loss = compiled_run[: len(eager_run)], False
     reference = OneProcess(
@@ -162,7 +178,8 @@ def _gradients(
         expected = _with_eager_run(plain, peers, plan.random) if peers else plain
         rows = compare_step(ranks, expected, buffers=bool(peers))
         if first_finding(rows) and not (first_finding(found.compiled) or plan.stateful):
-            # One calibration can miss a ReLU's kink that the subject's rounding happened to cross.
+            # The compiled run's rounding may have crossed a ReLU's kink that the calibration did
+            # not cross.
             nudged = (calibration.compute_nudged(number, previous, sign) for sign in (1, -1))
             wider = replace(expected, rounded=[rounded, *nudged])
             if not first_finding(retried := compare_step(ranks, wider, buffers=bool(peers))):
@@ -171,11 +188,8 @@ def _gradients(
             del wider
         found.compiled += rows
         found.precisions.append(plain.precision)
-        if (
-            (culprit := first_finding(found.compiled))
-            and culprit.kind == "loss"
-            and stop_at_wrong_loss
-        ):
+        culprit = first_finding(found.compiled)
+        if stop_at_wrong_loss and culprit and culprit.kind == "loss":
             return None
         if peers and not plan.random:
             found.eager += compare_step(peers, expected, buffers=False)
@@ -185,7 +199,7 @@ def _gradients(
         wanted = assemble([step.gradients for step in expected.ranks])
         found.idle.append({name for name, copies in wanted.items() if copies[0].dtype is None})
         previous = ranks
-        del exact, rounded, plain, expected, wanted  # Before the next step's are computed.
+        del exact, rounded, plain, expected, wanted  # Free them before the next step is computed.
     return found
 
 
@@ -197,13 +211,14 @@ def _updates_seen_from(
     idle: list[set[str]],
     rank: int,
 ) -> Iterator[Comparison]:
-    """Is each new weight what the workload's optimizer makes of the gradients that `rank` saw?"""
+    """Check each new weight against the workload's optimizer, given the gradients of `rank`."""
     models = [OneProcess(plan, device, exact=exact) for exact in (True, False)]
     optimizers = [plan.workload.optimizer(one.model.parameters()) for one in models]
     for number, ranks in enumerate(steps, start=1):
         report_status(f"update {number} of {len(steps)}")
-        for model in models if number > 1 else []:
-            model.load(compiled_run[number - 2], rank)
+        if number > 1:
+            for model in models:
+                model.load(compiled_run[number - 2], rank)
         exact, rounded = (
             m.update(o, ranks, idle[number - 1], rank)
             for m, o in zip(models, optimizers, strict=True)

@@ -1,4 +1,8 @@
-"""What one process computes, with no wrapper and no compile: the reference and the calibration."""
+"""Computing a recipe's steps in one process, with no wrapper and no torch.compile.
+
+The reference runs in float64. The calibration runs at the recipe's own precision, and its distance
+from the reference shows how much rounding matters.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +19,7 @@ from ..instrument.model import structure
 from ..judge.assemble import Whole, assemble, seen_from
 from ..workloads.plan import Plan
 
-# The relative size of a nudge: a few float32 roundings.
+# `compute_nudged` moves weights by this relative amount, which is a few float32 rounding errors.
 _NUDGE = 2.0**-20
 
 
@@ -50,7 +54,7 @@ class OneProcess:
         if exact:
             self.model.double()
         if plan.random:
-            _stop_drawing(self.model)
+            _turn_off_dropout(self.model)
         self.parameters = structure.parameters(self.model)
         self._first_buffers = _copy(structure.buffers(self.model))
 
@@ -61,11 +65,14 @@ class OneProcess:
             parameter.data = parameter.data.to(dtype)
 
     def load(self, ranks: Sequence[Step], rank: int = 0) -> None:
-        """Take on the weights that `rank` saw after a step."""
+        """Load the weights that `rank` had after a step."""
         _assign(self.parameters, seen_from(rank, assemble([step.weights for step in ranks])))
 
     def compute(self, number: int, previous: Sequence[Step] | None) -> list[Step]:
-        """What every rank should record: each one's micro-batches in turn, averaged."""
+        """Return what each rank should record in this step.
+
+        Every rank's micro-batches are run in turn, and their gradients are averaged.
+        """
         plan, accumulate = self._plan, self._plan.loop.accumulate
         groups = plan.topology(number).data_groups
         self.model.zero_grad()
@@ -90,8 +97,11 @@ class OneProcess:
         ]
 
     def compute_nudged(self, number: int, previous: Sequence[Step] | None, sign: int) -> list[Step]:
-        """`compute`, with every weight moved by a few roundings. The two signs move opposite ways,
-        so an activation that sits on a ReLU's kink crosses it under one of them."""
+        """Run `compute` with every weight moved by a few rounding errors.
+
+        The two values of `sign` move the weights in opposite directions, so an activation that sits
+        at a ReLU's kink crosses it under one of them.
+        """
         saved = _copy(self.parameters)
         with torch.no_grad(), seeded("nudge", number):
             for parameter in self.parameters.values():
@@ -105,9 +115,10 @@ class OneProcess:
     def update(
         self, optimizer: torch.optim.Optimizer, ranks: Sequence[Step], idle: set[str], rank: int
     ) -> Step:
-        """Apply the gradients that a run recorded, so that their noise is not judged twice.
+        """Step the optimizer with a run's recorded gradients, so that their noise is judged only
+        once.
 
-        `idle` parameters get none. Zeros in their place would let weight decay move them.
+        The `idle` parameters get no gradient. Zeros would let weight decay move them.
         """
         before = {} if self._exact else _copy(self.parameters)
         recorded = seen_from(rank, assemble([step.gradients for step in ranks]))
@@ -120,6 +131,7 @@ class OneProcess:
         return Step(weights=in_memory(self.parameters), before=in_memory(before))
 
     def _reset_buffers(self, previous: Sequence[Step] | None, group: list[int]) -> None:
+        """Give the model the buffers with which the ranks in `group` start the step."""
         if previous is None:
             _assign(structure.buffers(self.model), self._first_buffers)
             return
@@ -142,12 +154,13 @@ def _copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _assign(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor | Whole]) -> None:
     """Copy what fits. The comparison reports a tensor that is missing or has another shape."""
     for name, target in targets.items():
-        source = found.load() if isinstance(found := sources.get(name), Whole) else found
+        found = sources.get(name)
+        source = found.load() if isinstance(found, Whole) else found
         if source is not None and source.shape == target.shape:
             target.copy_(source)
 
 
-def _stop_drawing(model: nn.Module) -> None:
+def _turn_off_dropout(model: nn.Module) -> None:
     """Turn dropout off, but keep normalising by the batch as training does."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):

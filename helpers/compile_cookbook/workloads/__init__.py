@@ -20,13 +20,16 @@ BUILT_IN: dict[str, Callable[[], Workload]] = {"small": small_transformer}
 
 
 def module_of(model: object) -> str | None:
-    """Where the code of a built-in model is, if it comes from another package."""
+    """Name the module that defines a built-in model, if it comes from another package."""
     modules = {"llama": llama.MODULE} | {name: real.module for name, real in MODELS.items()}
     return modules.get(model) if isinstance(model, str) else None
 
 
 def for_settings(settings: Settings, device: str = "cpu", stages_per_rank: int = 1) -> Workload:
-    """The workload as the parameters size it, or a UsageError if their mesh cannot divide it."""
+    """Return the workload at the sizes in `settings`.
+
+    Raise UsageError if the device mesh cannot divide it.
+    """
     asked = {"sequence_length": settings.sequence_length, "depth": settings.depth}
     sizes: dict[str, Any] = {name: size for name, size in asked.items() if size}
     workload = resolve(settings.model, device)
@@ -51,7 +54,7 @@ def for_settings(settings: Settings, device: str = "cpu", stages_per_rank: int =
 
 
 def resolve(model: object, device: str = "cpu") -> Workload:
-    """The workload that a `model` parameter stands for. `device` decides a real model's size."""
+    """Return the workload that a `model` parameter names. `device` decides a real model's size."""
     if isinstance(model, Workload):
         return model
     if not isinstance(model, str):

@@ -26,7 +26,8 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # Every expert sees every token, so that this shares no routing code with a recipe.
         scores = self.router(x).float().softmax(-1)
-        gates = torch.zeros_like(scores).scatter(-1, *reversed(scores.topk(self.top_k)))
+        top_scores, top_experts = scores.topk(self.top_k)
+        gates = torch.zeros_like(scores).scatter(-1, top_experts, top_scores)
         outputs = [F.gelu(x @ up) @ down for up, down in zip(self.up, self.down, strict=True)]
         return (torch.stack(outputs, -1) * gates.unsqueeze(-2)).sum(-1)
 
@@ -43,4 +44,5 @@ def _model(build: Callable[[], nn.Module], experts: int) -> nn.Module:
 
 
 def with_experts(workload: Workload, experts: int) -> Workload:
+    """Return `workload` with each block's `mlp` replaced by a mixture of experts."""
     return replace(workload, model=partial(_model, workload.model, experts))

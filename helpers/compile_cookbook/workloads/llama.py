@@ -10,7 +10,8 @@ from .transformer import counting_batch, next_token_loss
 from .workload import Workload
 
 MODULE = "transformers.models.llama.modeling_llama"
-_KEY_VALUE_HEADS = 8  # At both sizes, since this is what tensor parallelism must divide.
+# Tensor parallelism must divide this number, so it is the same on CPUs and on GPUs.
+_KEY_VALUE_HEADS = 8
 _ON_A_CPU = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -41,7 +42,7 @@ def _loss(outputs: Any, targets: Tensor) -> Tensor:
 def llama(
     device: str = "cpu", *, sequence_length: int | None = None, depth: int | None = None
 ) -> Workload:
-    """0.8M parameters on a CPU, and 1.04B on GPUs."""
+    """Return a Llama workload. By default it has 0.8M parameters on a CPU, and 1.04B on GPUs."""
     full = device == "cuda"
     sizes, length = _ON_GPUS if full else _ON_A_CPU, sequence_length or (256 if full else 32)
     sizes = sizes | {"num_hidden_layers": depth or sizes["num_hidden_layers"]}

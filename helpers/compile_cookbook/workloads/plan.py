@@ -32,22 +32,25 @@ class Stage:
 
 @dataclass(frozen=True)
 class Loop:
-    """What the training function does beyond the plain loop, for the reference to follow."""
+    """What the training function does beyond a plain loop. The reference must do the same."""
 
     accumulate: int = 1
     clip_norm: float | None = None
     param_dtype: torch.dtype | None = None
     restart_after: int | None = None
     restart_world_size: int | None = None
-    stages_per_rank: int = 1  # Of a pipeline.
-    adapt: Callable[[nn.Module], nn.Module] | None = None  # Such as adding LoRA's layers.
+    stages_per_rank: int = 1  # The number of pipeline stages on each rank.
+    # A change to the model, such as adding LoRA's layers.
+    adapt: Callable[[nn.Module], nn.Module] | None = None
 
     def stages(self, settings: Settings) -> list[Stage]:
-        """Also the place where a bad value is refused."""
+        """Split the steps at the restart, if there is one.
+
+        Raise UsageError if a field is invalid.
+        """
         for name in ("accumulate", "restart_world_size", "stages_per_rank"):
-            if (value := getattr(self, name)) is not None and not (
-                type(value) is int and value > 0
-            ):
+            value = getattr(self, name)
+            if value is not None and not (type(value) is int and value > 0):
                 raise UsageError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
             raise UsageError(f"clip_norm must be above 0, or None, not {self.clip_norm!r}.")
@@ -73,17 +76,17 @@ class Loop:
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings  # With `auto` decided.
+    settings: Settings  # Each `auto` has been replaced by its value.
     workload: Workload
     scratch: Path
     loop: Loop
-    script: Path | None = None  # Run in place of a training function.
-    xla_devices: int = 0  # How many the one process drives, on the XLA page.
-    # The survey fills these in.
+    script: Path | None = None  # If set, this script runs in place of a training function.
+    xla_devices: int = 0  # Under XLA, the number of devices that the single process drives.
+    # The remaining fields come from `try_workload` in recipe/workload_trial.py.
     random: bool = False  # The forward pass draws random numbers.
-    stateful: bool = False  # It gives another loss each time, even when seeded.
-    model_size: int = 0  # Its number of parameters.
-    reference_on_host: bool = False  # In float64 it is too large for the GPU.
+    stateful: bool = False  # The model gives a different loss each time, even when seeded.
+    model_size: int = 0  # The model's number of parameters.
+    reference_on_host: bool = False  # The float64 reference is too large for the GPU.
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -102,10 +105,13 @@ class Plan:
         return self.settings.batch_size or self.workload.batch_size
 
     def claim_device(self) -> torch.device:
-        """This process's device. NCCL needs it to be current before the process group is made."""
+        """Select and return this process's device.
+
+        NCCL needs it to be current before the process group is created.
+        """
         if self.settings.device == "cpu":
             return torch.device("cpu")
-        torch.backends.cudnn.allow_tf32 = False  # Or float32 convolutions would round to TF32.
+        torch.backends.cudnn.allow_tf32 = False  # Otherwise float32 convolutions would use TF32.
         if (ray := sys.modules.get("ray")) and ray.is_initialized():  # Ray Train has set it.
             return torch.device("cuda", torch.cuda.current_device())
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -115,10 +121,10 @@ class Plan:
         return device
 
     def build_model(self, *, adapted: bool = True) -> nn.Module:
-        """The same initial weights in every process."""
+        """Build the model, with the same initial weights in every process."""
         with seeded(self.settings.seed, "model"):
             model = self.workload.model()
-            if isinstance(model, nn.Module):  # The survey refuses anything else.
+            if isinstance(model, nn.Module):  # `try_workload` reports anything else as an error.
                 mark_plain(model)
             return self.loop.adapt(model) if adapted and self.loop.adapt else model
 

@@ -32,8 +32,8 @@ class Logits(nn.Module):
 def _bert(blocks: int) -> nn.Module:
     from transformers import BertConfig, BertForMaskedLM
 
-    quiet: dict[str, Any] = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return Logits(BertForMaskedLM(BertConfig(num_hidden_layers=blocks, **quiet)))
+    no_dropout: dict[str, Any] = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return Logits(BertForMaskedLM(BertConfig(num_hidden_layers=blocks, **no_dropout)))
 
 
 def _t5(blocks: int, **sizes: Any) -> nn.Module:
@@ -46,8 +46,8 @@ def _t5(blocks: int, **sizes: Any) -> nn.Module:
 def _gpt2_large(blocks: int) -> nn.Module:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    quiet: dict[str, Any] = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = GPT2Config(n_embd=1280, n_head=20, n_layer=blocks, use_cache=False, **quiet)
+    no_dropout: dict[str, Any] = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(n_embd=1280, n_head=20, n_layer=blocks, use_cache=False, **no_dropout)
     return Logits(GPT2LMHeadModel(config))
 
 
@@ -81,8 +81,8 @@ def _adamw(parameters: Any) -> torch.optim.Optimizer:
 @dataclass(frozen=True)
 class RealModel:
     build: Callable[[int], nn.Module]
-    blocks: int  # At full size. T5 has as many again in its decoder.
-    module: str  # Where its code is.
+    blocks: int  # The number of blocks at full size. T5 has as many again in its decoder.
+    module: str  # The Python module that defines the model.
     inputs: tuple[str, ...] = ()  # The names of a language model's inputs.
     cpu_blocks: int = _CPU_BLOCKS
 

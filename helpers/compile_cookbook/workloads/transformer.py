@@ -23,7 +23,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        # The number of heads is left to the tensor, since tensor parallelism divides it.
+        # The number of heads is inferred from the shape, because tensor parallelism divides it.
         query, key, value = (
             projection(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
@@ -31,7 +31,7 @@ class Attention(nn.Module):
         return self.out(self.attend(query, key, value).transpose(1, 2).flatten(2))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Context parallelism replaces this."""
+        """Compute attention. This is a method so that context parallelism can replace it."""
         return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
@@ -84,7 +84,7 @@ class Transformer(nn.Module):
 
 
 def counting_batch(index: int, size: int, length: int = 32) -> tuple[Tensor, Tensor]:
-    """Sequences that count up by one or, a tenth of the time, by two."""
+    """Return sequences that count up by one or, a tenth of the time, by two."""
     strides = 1 + (torch.rand(size, length + 1) < 0.1).long()
     tokens = (torch.randint(_WORDS_IN_USE, (size, 1)) + strides.cumsum(1)) % _WORDS_IN_USE
     return tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
@@ -103,7 +103,11 @@ def small_transformer(
     tied: bool = False,
     sequence_length: int = 32,
 ) -> Workload:
-    """By default 0.87M parameters: 3.3 MiB, well past DDP's first bucket of 1 MiB."""
+    """Return the default workload.
+
+    At its default size it has 0.87M parameters, or 3.3 MiB, which is well past DDP's first bucket
+    of 1 MiB.
+    """
     return Workload(
         partial(Transformer, width, depth, heads, dropout, tied, sequence_length),
         partial(counting_batch, length=sequence_length),

@@ -1,3 +1,5 @@
+"""`Workload`, which describes a model with its data, its loss and its optimizer."""
+
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +32,7 @@ class Workload:
     name: str = "custom"
     heads: int | None = None  # Attention heads, which tensor parallelism must divide.
     blocks: int | None = None  # A pipeline needs one for each stage.
-    sequence_length: int | None = None  # Which context parallelism must divide.
+    sequence_length: int | None = None  # Context parallelism must divide this length.
 
     def __post_init__(self) -> None:
         if isinstance(self.model, nn.Module):

@@ -15,40 +15,47 @@ Gain = Literal["faster", "slower", "within the noise", "not timed"]
 
 @dataclass
 class Row:
-    """Eager, or one order."""
+    """One row of the advice: the eager run, or one order of compiling and wrapping."""
 
     name: str
-    verdict: Verdict | None = None  # Eager has none.
+    verdict: Verdict | None = None  # The row for the eager run has no verdict.
     reason: str = ""
     warnings: list[str] = field(default_factory=list)
     first_step: float | None = None  # Seconds, with an empty compile cache.
-    seconds: list[float] = field(default_factory=list)  # For a step, in each round.
-    eager_seconds: list[float] = field(default_factory=list)  # In the same rounds.
+    seconds: list[float] = field(default_factory=list)  # The time of a step, in each round.
+    # The time of an eager step, in the same rounds.
+    eager_seconds: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
     prefixed_keys: bool | None = None
-    not_timed: str = ""  # Why, if it passed.
+    not_timed: str = ""  # The reason, if this order passed and was still not timed.
     patch: str = ""  # A unified diff.
-    places: list[str] = field(default_factory=list)  # Of its changes, in words.
+    places: list[str] = field(default_factory=list)  # Where the patch changes the script, in words.
 
     @property
     def ratios(self) -> list[float]:
-        """Its step time over eager's."""
+        """For each round, this row's step time divided by the eager step time."""
         return [own / eager for own, eager in zip(self.seconds, self.eager_seconds, strict=True)]
 
     @property
     def gain(self) -> Gain:
-        """A difference counts if both quartiles show it, and a sign test at 5% agrees."""
-        if (rounds := len(ratios := self.ratios)) < LEAST_ROUNDS:
+        """Say how this row's speed compares with eager.
+
+        A difference counts only if both quartiles show it and a sign test at the 5% level agrees.
+        """
+        ratios = self.ratios
+        rounds = len(ratios)
+        if rounds < LEAST_ROUNDS:
             return "not timed"
         low, _, high = quartiles(ratios)
-        fewer = min(wins := sum(ratio < 1 for ratio in ratios), rounds - wins)
+        wins = sum(ratio < 1 for ratio in ratios)
+        fewer = min(wins, rounds - wins)
         chance = 2 * sum(math.comb(rounds, k) for k in range(fewer + 1)) / 2**rounds
         if low <= 1 <= high or chance > 0.05:
             return "within the noise"
         return "faster" if high < 1 else "slower"
 
     def pays_after(self, eager: "Row") -> int | None:
-        """The number of steps that win back the longer first one."""
+        """Return how many steps it takes to make up for the time spent compiling."""
         if self.gain != "faster" or self.first_step is None or eager.first_step is None:
             return None
         pairs = zip(self.seconds, self.eager_seconds, strict=True)
@@ -57,7 +64,11 @@ class Row:
 
 
 def choose(rows: list[Row]) -> Row | None:
-    """The first that passes, the script's own or its stack's, unless one is clearly faster."""
+    """Choose the order to advise, among those that pass with the fewest warnings.
+
+    `rows` come in order of preference, starting with the script's own order or the one recommended
+    for its stack. A later row wins only if it is clearly faster.
+    """
     passed = [row for row in rows if row.verdict == "pass"]
     fewest = min((len(row.warnings) for row in passed), default=0)
     best = None
@@ -78,12 +89,12 @@ class AdviceData:
     world_size: int
     backend: str
     device: str
-    rehearsal: bool
+    rehearsal: bool  # CUDA was emulated on the CPU.
     hardware: str
     versions: dict[str, str]
     eager: Row
     orders: list[Row] = field(default_factory=list)
-    advised: str | None = None  # The name of one of them.
+    advised: str | None = None  # The name of the advised row in `orders`.
     own_compiles: list[str] = field(default_factory=list)
     files: Files | None = None
     network: Network | None = None

@@ -16,7 +16,7 @@ _STATES = {"was still running": "running", "had finished": "finished"}
 
 
 def note_kinds(notes: list[str]) -> list[Note | None]:
-    """None for any but the kinds that the site's tables ask about."""
+    """Recognise the kinds of note that the site's tables need. Any other note gives None."""
     return [next((k for phrase, k in _NOTES.items() if phrase in note), None) for note in notes]
 
 
@@ -25,6 +25,7 @@ def checkpoint_loads(sentence: str) -> bool | None:
 
 
 def upgrade_result(data: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the fields that an older result file lacks, from the sentences that it has."""
     data.setdefault("note_kinds", note_kinds(data.get("notes", [])))
     for facts in data.get("ranks", []):
         facts.setdefault("checkpoint_loads", checkpoint_loads(facts.get("checkpoint", "")))
@@ -36,7 +37,7 @@ def upgrade_result(data: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_files(data: dict[str, Any]) -> dict[str, Any]:
-    """This part is the same in a result and in advice."""
+    """Upgrade the `files` field, which is the same in a result and in advice."""
     if files := data.get("files"):  # Those checks left the new files where the script made them.
         files.setdefault("kept_in", IN_PLACE)
     return data

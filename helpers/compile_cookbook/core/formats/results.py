@@ -11,18 +11,19 @@ from .serialize import Number
 
 TROUBLESHOOTING = "docs/troubleshooting.md"
 IN_PLACE = "."  # The `kept_in` of a result from before new files were moved under --out.
-LAUNCHER_RANK = -1  # In a failure that belongs to a framework's launcher and to no rank.
+LAUNCHER_RANK = -1  # The `rank` of a failure that happened in a framework's launcher.
 
 Verdict = Literal[
     "pass", "mismatch", "not_compiled", "error", "timeout", "inconclusive", "unsupported"
 ]
 # What kept a script from changing the user's files. Only older result files have "python".
 Protection = Literal["overlay", "read_only", "landlock", "none", "python"]
-Kind = Literal["loss", "gradient", "update", "buffer", "replica"]  # In the order of a step.
+# A step computes them in this order.
+Kind = Literal["loss", "gradient", "update", "buffer", "replica"]
 
 
 class Problem(StrEnum):
-    """Why two tensors have no distance. Result files hold the values."""
+    """Why two tensors cannot be compared numerically. Result files store these values."""
 
     MISSING = "is missing from the record"
     EXTRA = "is recorded but not in the model"
@@ -98,7 +99,7 @@ class Note(StrEnum):
 
 
 class WarningKind(StrEnum):
-    """How a job that may agree with eager is still not what its author meant."""
+    """A likely mistake in a job, which it can have even if it agrees with eager."""
 
     LITTLE_COMPILED = auto()
     LOSS_NOT_FINITE = auto()
@@ -123,7 +124,7 @@ class Question(StrEnum):
 
 
 class CompilerPart(StrEnum):
-    """Of the compiler. Result files hold the values."""
+    """The part of torch.compile that causes a fault. Result files store these values."""
 
     CACHE = "the compile cache"
     DDP_OPTIMIZER = "DDPOptimizer"
@@ -140,7 +141,7 @@ class CheckpointFault(StrEnum):
 
 
 class Remark:
-    """A kind, and the facts that report/wording.py puts into its sentence."""
+    """Something to tell the user. report/sentences/ turns its kind and facts into a sentence."""
 
     def __init__(self, kind: Obstacle | Note | CheckpointFault | WarningKind, **facts: Any) -> None:
         self.kind, self.facts = kind, facts
@@ -151,8 +152,9 @@ class Failure:
     rank: int
     summary: str
     story: str  # A traceback, a stack, or the end of the log.
-    state: Literal["failed", "running", "finished"] = "failed"  # The others did not fail.
-    exception: str | None = None  # The name of its class, if one was raised.
+    # A rank that is "running" or "finished" did not fail itself.
+    state: Literal["failed", "running", "finished"] = "failed"
+    exception: str | None = None  # The name of the exception's class, if one was raised.
     where: str | None = None  # The innermost line of a script's own code.
 
     @property
@@ -169,9 +171,11 @@ class Comparison:
     kind: Kind
     name: str
     error: Number
-    allowance: Number
-    judgeable: bool = True  # False when rounding alone takes the allowance past its cap.
-    # Set when there is no distance to measure. A wrong shape is spelled out.
+    allowance: Number  # The tolerance. Result files store it under this name.
+    # This is False when rounding alone would need a tolerance above the cap.
+    judgeable: bool = True
+    # This is set when the tensors cannot be compared. For a wrong shape it is text with both
+    # shapes.
     problem: Annotated[Problem | str | None, Field(union_mode="left_to_right")] = None
     scale: Number | None = None  # Set when the tensor is the expected one times this factor.
 
@@ -181,12 +185,13 @@ class Comparison:
 
     @property
     def ratio(self) -> float:
+        """The error as a multiple of the tolerance. Above 1, the comparison has failed."""
         return math.inf if self.problem else self.error / self.allowance
 
 
 @dataclass(frozen=True)
 class Bucket:
-    index: int  # 0 is the first whose gradients are ready.
+    index: int  # Bucket 0 is the first one whose gradients are ready.
     bytes: int
     parameters: list[str]
 
@@ -207,7 +212,10 @@ class Recompile:
 
 @dataclass(frozen=True)
 class GaveUp:
-    """From `step` on, compiled code ran eagerly. The rest is set if a recompile limit did that."""
+    """From `step` on, code that should be compiled ran eagerly.
+
+    The other fields are set if a recompile limit was the reason.
+    """
 
     step: int
     function: str | None = None
@@ -235,10 +243,14 @@ class ChecklistLine:
 
 @dataclass(frozen=True)
 class Files:
+    """What happened to the files that a checked script wrote."""
+
     protection: Protection
     created: list[str]  # The new files of the compiled run.
-    spared: list[str]  # It tried to change or remove these.
-    dropped: list[str] = field(default_factory=list)  # New, but made from substitute gradients.
+    # The script tried to change or remove these files, and was kept from doing so.
+    spared: list[str]
+    # These new files were discarded, because they came from training on substitute gradients.
+    dropped: list[str] = field(default_factory=list)
     kept_in: str | None = None  # The folder that now has the new files. None if they are gone.
     refused: list[str] = field(default_factory=list)  # Writes that could not be redirected.
 
@@ -252,19 +264,22 @@ class Network:
 
 @dataclass(frozen=True)
 class Trial:
+    """One change that the search for a cause tried, and whether the check passed with it."""
+
     change: str
     passed: bool | None  # None if the trial itself could not be judged.
 
 
 @dataclass(frozen=True)
 class Cause:
-    """What further runs showed of a fault that needs compile."""
+    """What further runs revealed about a fault that appears only under torch.compile."""
 
     part: CompilerPart | None = None
-    module: str | None = None  # By its name in the plain model, which is itself "".
-    departs: Literal["output", "gradient", "parameter"] | None = None  # What is first off in it.
+    module: str | None = None  # The module's name in the plain model. The model itself is "".
+    # What first differs from eager in that module.
+    departs: Literal["output", "gradient", "parameter"] | None = None
     where: str | None = None
-    change: str | None = None  # The smallest one with which the check passed.
+    change: str | None = None  # The smallest change with which the check passed.
     trials: list[Trial] = field(default_factory=list)
     runs: int = 0
 
@@ -285,8 +300,8 @@ class RankFacts:
     splits: list[list[Bucket]] = field(default_factory=list)
     ddp_buckets: list[Bucket] = field(default_factory=list)
     losses: list[Number | None] = field(default_factory=list)  # One for each step recorded.
-    optimize_ddp: bool | str | None = None  # As the rank had it at step time.
-    dist_backend: str = ""  # The process group's own.
+    optimize_ddp: bool | str | None = None  # The value that the rank had during its steps.
+    dist_backend: str = ""  # The backend that the process group really used.
     checkpoint: str = ""  # What came of loading the run's checkpoint into the plain model.
     checkpoint_loads: bool | None = None
     gave_up: GaveUp | None = None
@@ -321,7 +336,7 @@ class ResultData:
     culprit: Comparison | None = None
     without_compile_too: bool | None = None
     worst: list[Comparison] = field(default_factory=list)
-    control_worst: list[Comparison] = field(default_factory=list)
+    control_worst: list[Comparison] = field(default_factory=list)  # `worst` for the eager run.
     compared: int = 0
     ranks: list[RankFacts] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
@@ -334,7 +349,7 @@ class ResultData:
     cause: Cause | None = None
     fix: str | None = None
     troubleshooting: str | None = None
-    # These are a script's.
+    # The next four fields are set only when a script was checked.
     files: Files | None = None
     network: Network | None = None
     command: list[str] | None = None  # What a user would type to run it without the check.

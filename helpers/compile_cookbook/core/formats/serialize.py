@@ -26,6 +26,10 @@ def dumps(value: object, *, indent: int | None = 1, exclude: set[str] | None = N
 
 
 def load(kind: type[T], path: str | Path, what: str, upgrade: Callable[[Any], Any] = dict) -> T:
+    """Read a JSON file as a `kind`.
+
+    `what` names that kind of file in an error. `upgrade` fills in what an older file lacks.
+    """
     try:
         data = json.loads(Path(path).read_bytes())
         if (schema := data["schema"]) != SCHEMA:

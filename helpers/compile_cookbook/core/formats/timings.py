@@ -4,7 +4,8 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Literal
 
-FOLDER = "timings"  # Under results_dir, whose own JSON files are all results of checks.
+# Timings go in this subfolder, since every JSON file directly in results_dir is a check's result.
+FOLDER = "timings"
 UNSHAPED = "unshaped"
 
 Lane = Literal["forward", "backward", "optimizer", "collective"]
@@ -19,15 +20,15 @@ class Span:
 
 @dataclass
 class OnLink:
-    """One variant on one link."""
+    """The times of one variant at one speed of the network link."""
 
     link: str
-    seconds: list[float] = field(default_factory=list)  # For a step, in each round.
-    trace: list[Span] = field(default_factory=list)  # Of one step on rank 0.
+    seconds: list[float] = field(default_factory=list)  # The time of a step, in each round.
+    trace: list[Span] = field(default_factory=list)  # The trace of one step on rank 0.
 
     @property
     def hidden_share(self) -> float | None:
-        """How much of the time spent in collectives ran beside the backward pass."""
+        """The share of the time in collectives that overlapped with the backward pass."""
         collectives = [span for span in self.trace if span.lane == "collective"]
         backward = [span for span in self.trace if span.lane == "backward"]
         if not (backward and (total := sum(span.end - span.start for span in collectives))):
@@ -39,7 +40,7 @@ class OnLink:
 @dataclass
 class Variant:
     name: str
-    verdict: str  # Of its check.
+    verdict: str  # The verdict of this variant's check.
     graphs: int
     cold_seconds: float | None = None  # The first step, with an empty compile cache.
     warm_seconds: float = 0.0
@@ -52,7 +53,7 @@ class Variant:
 
 @dataclass(repr=False)
 class TimingData:
-    """Variants that took turns. The first is the baseline."""
+    """The times of several variants that ran in turns. The first variant is the baseline."""
 
     name: str
     recipe: str
@@ -65,9 +66,10 @@ class TimingData:
     batch_size: int
     hardware: str
     versions: dict[str, str]
-    bound: str | None = None  # The variant that does not communicate.
+    bound: str | None = None  # The name of the run with no communication.
     variants: list[Variant] = field(default_factory=list)
-    all_reduce: list[OnLink] = field(default_factory=list)  # Of every gradient, with no compute.
+    # The time to all-reduce every gradient, with no computation beside it.
+    all_reduce: list[OnLink] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -85,7 +87,7 @@ class TimingData:
         return [theirs / own for theirs, own in pairs]
 
     def communication(self, link: str) -> float | None:
-        """The time of the all-reduce alone, over the time of a step with no communication."""
+        """Divide the time of the all-reduce alone by that of a step with no communication."""
         if self.bound is None:
             return None
         alone = next(found for found in self.all_reduce if found.link == link)
@@ -98,5 +100,6 @@ def quartiles(values: list[float]) -> list[float]:
 
 
 def spread(values: list[float]) -> str:
+    """Format the median, followed by the lower and the upper quartile."""
     low, median, high = quartiles(values)
     return f"{median:.2f} ({low:.2f} to {high:.2f})"

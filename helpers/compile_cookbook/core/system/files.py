@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path` to write to. Whatever is left under it is removed."""
+    """Yield a hidden temporary path beside `path`, and remove any file left there afterwards."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         yield temporary
@@ -26,6 +26,7 @@ def write_atomic(path: Path, data: bytes | memoryview) -> None:
 
 
 def safe_stem(text: str) -> str:
+    """Turn `text` into something that is safe to use as a file name."""
     return re.sub(r"[^\w.-]+", "_", text).strip(".")[:150]
 
 
@@ -47,7 +48,7 @@ def write_new(path: Path, data: bytes) -> Path:
                 os.link(temporary, candidate)
             except FileExistsError:
                 continue
-            except OSError:  # No hard links here: FAT, and some network and FUSE mounts.
+            except OSError:  # FAT, and some network and FUSE mounts, have no hard links.
                 if candidate.exists():
                     continue
                 os.replace(temporary, candidate)
@@ -56,9 +57,10 @@ def write_new(path: Path, data: bytes) -> Path:
 
 
 def claim_stem(stem: str, later: Path, now: Path) -> str:
-    """`stem`, or `stem-2` and so on, such that both files are free. `now` is created at once.
+    """Return the first of `stem`, `stem-2` and so on for which neither of two files exists.
 
-    In the name of each file, `{}` stands for the stem.
+    In the names of `later` and `now`, `{}` stands for the stem. `now` is created at once, which
+    keeps another process from claiming the same stem.
     """
     now.parent.mkdir(parents=True, exist_ok=True)
     for candidate in (path.stem for path in _numbered(Path(f"{stem}.x"))):

@@ -9,6 +9,8 @@ from typing import Any
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
+    """An import hook that calls `action` once, right after the named module has been executed."""
+
     def __init__(self, name: str, action: Callable[[Any], object]) -> None:
         self._name, self._action = name, action
 

@@ -17,26 +17,28 @@ def is_cell(filename: str) -> bool:
 def is_library(filename: str) -> bool:
     """Whether this is the code of a package, of Python or of this project, and not the user's."""
     parts = ("-packages/", sysconfig.get_path("stdlib"), "compile_cookbook/", "ipykernel_")
-    generated = filename.startswith("<") or re.search(
-        r"/c[a-z2-7]{51}\.py$", filename
-    )  # Inductor's.
-    return bool(generated) or any(part in filename for part in parts)
+    is_from_inductor = re.search(r"/c[a-z2-7]{51}\.py$", filename) is not None
+    is_generated = filename.startswith("<") or is_from_inductor
+    return is_generated or any(part in filename for part in parts)
 
 
 def is_torchs(filename: str) -> bool:
-    """Or this project's. A framework's code is the script's business as much as its own."""
+    """Return whether the file belongs to torch or to this project.
+
+    A framework's file does not count, because a framework acts on the script's behalf.
+    """
     return is_library(filename) and ("/torch/" in filename or "compile_cookbook/" in filename)
 
 
 def users_line(text: str, *, innermost_first: bool = False) -> str | None:
-    """The innermost `file:line` of the user's own, in a traceback or a stack dump."""
+    """Return the innermost `file:line` of the user's code in a traceback or a stack dump."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', text)
     own = [(file, line) for file, line in frames if not is_library(file)]
     return portable(":".join(own[0 if innermost_first else -1])) if own else None
 
 
 def portable(text: str) -> str:
-    """`text` with paths made relative: `torch/nn/module.py`, `train.py`, `<cell>`."""
+    """Shorten the paths in `text` to forms such as `torch/nn/module.py`, `train.py` or `<cell>`."""
     prefixes = {
         str(Path(__file__).parents[2]): "",
         sysconfig.get_path("purelib"): "",

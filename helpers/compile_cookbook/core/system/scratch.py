@@ -1,4 +1,8 @@
-"""Scratch directories, named after their owner so that whoever outlives it can remove them."""
+"""Scratch directories.
+
+Each is named after the process that owns it, so that another process can remove it if the owner is
+killed.
+"""
 
 import os
 import secrets
@@ -7,7 +11,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-# Set for a kernel by the command that may have to kill it.
+# A command sets this variable for a notebook kernel that it may have to kill.
 OWNER = "COMPILE_COOKBOOK_OWNER"
 
 _own = secrets.token_hex(4)  # A process number alone repeats in containers that share TMPDIR.
@@ -32,7 +36,10 @@ def remove_with_memory(path: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """An overlay's work folder has no permissions, and a script may make folders like it."""
+    """Remove a directory tree, even if it has folders with no permissions.
+
+    The work folder of an overlay mount is such a folder, and a script may make others.
+    """
     for parent, folders, _ in os.walk(path):
         for folder in (Path(parent, name) for name in folders):
             with suppress(OSError):
@@ -42,6 +49,6 @@ def remove(path: Path) -> None:
 
 
 def remove_all(name: str) -> None:
-    """`name` is what `owner` gave, or the value of OWNER."""
+    """Remove an owner's scratch directories. `name` is from `owner()`, or is the value of OWNER."""
     for path in Path(tempfile.gettempdir()).glob(f"compile-cookbook-{name}-*"):
         remove_with_memory(path)

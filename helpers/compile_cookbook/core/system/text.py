@@ -8,5 +8,5 @@ _NOT_PRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell as an escape each character that a terminal would obey, or UTF-8 cannot hold."""
+    """Escape each character that a terminal would act on, or that UTF-8 cannot encode."""
     return _NOT_PRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
