@@ -80,7 +80,7 @@ def test_rounding_across_a_relu_kink_is_not_a_mismatch(weight, verdict):
     """With its full weight, that one activation takes the allowance past its cap."""
     result = check(settings={"model": tiny(partial(Net, partial(OnAKink, weight))), "steps": 1})
     assert result.verdict == verdict, repr(result)
-    assert "At step 1 the allowance is wider" in result.notes[0]
+    assert "At step 1 the tolerance is wider" in result.notes[0]
 
 
 @pytest.mark.slow
@@ -145,7 +145,7 @@ def test_a_control_that_runs_compiled_code_is_no_control():
 
     result = check(prepare=stubborn, settings={"model": tiny(partial(Net, nn.Dropout))})
     assert result.verdict == "inconclusive"
-    assert "no baseline" in result.reason
+    assert "cannot serve as the baseline" in result.reason
 
 
 def test_a_recommended_recipe_that_fails_raises_after_saving(tmp_path):

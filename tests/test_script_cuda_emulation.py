@@ -81,7 +81,8 @@ def test_a_cuda_script_is_rehearsed_with_no_graph_break(kind, tmp_path, monkeypa
     result = check(write(tmp_path, **ON_THE_GPU | SCRIPTS[kind]), device="cpu")
     assert (result.verdict, result.warnings) == ("pass", []), repr(result)
     assert [facts.breaks for facts in result.ranks] == [[], []]
-    assert "rehearsal" in repr(result) and "CUDA kernels and NCCL were not tested" in repr(result)
+    assert "CUDA was emulated on the CPU" in repr(result)
+    assert "CUDA kernels and NCCL were not tested" in repr(result)
     expected = {"devices_in_every_form": "bf16", "scaler_fused_events_and_memory": "fp16"}
     assert result.precision == expected.get(kind, "fp32")
 

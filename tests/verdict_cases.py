@@ -156,7 +156,7 @@ FAULTS = {
     "bf16_two_percent_in_one_layer": Case(
         WITH_ODD | {"seed": ODD_ONE.format("x + 0.02 * (x.float() - x.detach())"), "loop": BF16},
         "mismatch",
-        r"is 1\.0[12]\d* times.*departs in inner\.1 ",
+        r"is 1\.0[12]\d* times.*differs from eager in inner\.1 ",
     ),
     "bf16_noise_of_four_percent": Case(
         {
@@ -166,20 +166,21 @@ FAULTS = {
             "loop": BF16,
         },
         "mismatch",
-        r"gradient first departs in the model's own forward",
+        r"gradient first differs from eager in the model's own forward",
     ),
     "a_float32_region": Case(REGION, "mismatch", "backward_pass_autocast = 'off'"),
     # Where, and in which part.
     "one_bad_block": Case(
         "one_bad_block",
         "mismatch",
-        r"gradient of blocks\.3\.mlp.*departs in blocks\.3\.mlp \(\S*one_bad_block.py:\d+\).*"
+        r"gradient of blocks\.3\.mlp.*differs from eager in blocks\.3\.mlp "
+        r"\(\S*one_bad_block.py:\d+\).*"
         r"passes with @torch.compiler.disable on the forward of blocks\.3\.mlp.*Dynamo",
     ),
     "a_wrong_output": Case(
         WITH_ODD | {"seed": ODD_ONE.format("x + 0.01")},
         "mismatch",
-        r"output first departs in inner\.1 ",
+        r"output first differs from eager in inner\.1 ",
     ),
     "forward_only": Case("forward_only", "mismatch", "the loss"),
     "wrong_in_aot_autograd": Case(
@@ -190,7 +191,7 @@ FAULTS = {
     "wrong_in_inductor": Case(
         WITH_ODD | {"seed": WRONG_LOWERING, "backend": "inductor"},
         "mismatch",
-        r"departs in inner\.1 .*Inductor",
+        r"differs from eager in inner\.1 .*Inductor",
     ),
     "wrong_in_a_split_graph": Case(
         WIDE | {"forward": "x = self.wide(x)", "wrap": WRONG_PIECES},

@@ -54,7 +54,8 @@ _parameters = click.option(
 def main() -> None:
     """Where torch.compile goes in distributed training, proved by running it."""
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signum == signal.SIGINT or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
+        # Keep ignoring a signal that the parent ignores, as nohup does for SIGHUP.
+        if signum == signal.SIGINT or signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, _interrupt)
 
 
@@ -65,7 +66,7 @@ def main() -> None:
     metavar="DIR",
     default="cookbook-runs",
     show_default=True,
-    help="Gets a new folder, with what was found and each recipe's result and logs.",
+    help="Where to create a folder for the findings and each recipe's result and logs.",
 )
 def doctor(pairs: tuple[tuple[str, str], ...], out: str) -> None:
     """Examine this machine, and check the DDP, FSDP2 and tensor-parallel recipes on it.
@@ -105,7 +106,7 @@ def list_recipes() -> None:
     metavar="DIR",
     default="cookbook-runs",
     show_default=True,
-    help="Gets a new folder for each recipe, with the executed notebook, results and logs.",
+    help="Where to create a folder for each recipe, with the executed notebook, results and logs.",
 )
 @click.option("--only", metavar="CHECK", help="Run one check of the page, by its name.")
 def run(
@@ -119,8 +120,10 @@ def run(
     with _usage_errors():
         chosen = [recipes.find(name) for name in names]
         all_settings = [recipe.settings(parameters) for recipe in chosen]
-        for recipe in chosen if only is not None else []:
-            cells.only(cells.read(recipe.path)["cells"], str(only))
+        if only is not None:
+            for recipe in chosen:
+                # This raises a usage error if the recipe has no check of that name.
+                cells.only(cells.read(recipe.path)["cells"], only)
         directory: Path = writable_directory("--out", out)
         from .workloads import for_settings
 
@@ -158,16 +161,23 @@ def sweep(file: Path, out: str | None) -> None:
 
 _SCRIPT_OPTIONS = [
     click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for torchrun -m."),
-    click.option("--command", is_flag=True, help="The rest of the line starts its own ranks."),
+    click.option(
+        "--command",
+        is_flag=True,
+        help="The rest of the line is a command that starts its own ranks.",
+    ),
     click.option("--device", metavar="cpu", help="Run a script that was written for CUDA on CPUs."),
     click.option(
         "--world-size",
         metavar="N",
         default=str(request.WORLD_SIZE),
-        help="Ranks to start, and GPUs that --device cpu pretends to have.",
+        help="How many ranks to start, and how many GPUs --device cpu pretends to have.",
     ),
     click.option(
-        "--steps", metavar="N", default=str(request.STEPS), help="Steps of each optimizer to watch."
+        "--steps",
+        metavar="N",
+        default=str(request.STEPS),
+        help="How many steps of each optimizer to check.",
     ),
     click.option(
         "--timeout",
@@ -176,7 +186,11 @@ _SCRIPT_OPTIONS = [
         help="Seconds for each run, start-up and compilation included.",
     ),
     click.option("--strict", is_flag=True, help="Exit with status 1 on any warning."),
-    click.option("--allow-network", is_flag=True, help="Let the job send, once in each run."),
+    click.option(
+        "--allow-network",
+        is_flag=True,
+        help="Let the job send data over the network. It will do so in each run.",
+    ),
     click.option(
         "--allow-writes",
         is_flag=True,
@@ -195,6 +209,7 @@ _SCRIPT_OPTIONS = [
 
 
 def _takes_a_script(function: Any) -> click.Command:
+    """Make `function` a command, with the options that `check` and `advise` share."""
     for option in reversed(_SCRIPT_OPTIONS):
         function = option(function)
     settings = {"allow_interspersed_args": False, "show_default": True}
@@ -202,6 +217,7 @@ def _takes_a_script(function: Any) -> click.Command:
 
 
 def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[str, Any]) -> None:
+    """Validate the options, call `run`, print its report, and exit with the matching status."""
     json_file, junit, strict = (parameters.pop(name) for name in ("json_file", "junit", "strict"))
     with _usage_errors():
         asked = request.ScriptRequest.of(**parameters)
@@ -245,8 +261,9 @@ def check(**parameters: Any) -> None:
 def advise(**parameters: Any) -> None:
     """Say where compile should go in a script, and what it gains.
 
-    SCRIPT need not call compile yet. Each order that suits its stack is tried with no edit, checked
-    as by `check`, and timed against eager. It changes none of your files, and uploads nothing.
+    SCRIPT need not call compile yet. Each placement of compile that suits its wrappers (such as DDP
+    or FSDP) is tried without editing the script, checked as by `check`, and timed against eager.
+    It changes none of your files, and uploads nothing.
 
     Options go before SCRIPT. Everything after it is the script's own.
 

@@ -1,4 +1,8 @@
-"""Kinds of fault that have a known fix. Each `entry` is a heading of the troubleshooting page."""
+"""The kinds of fault that have a known fix, and how to recognise them.
+
+Each `entry` is the anchor of a heading in docs/troubleshooting.md. A fault that comes from an
+upstream bug can be removed once every supported release has the fix.
+"""
 
 import re
 from collections.abc import Sequence
@@ -17,39 +21,47 @@ from ..launch.watch.failures import lost_a_peer
 class Fault:
     entry: str
     fix: str
-    remedy: tuple[CompilerPart, CompilerChange] | None = (
-        None  # The fault is named only if this cures it.
-    )
-    at: Cause | None = None  # Where it is, if that is known without a run.
-    is_compilers_fault: bool = True  # False if compile is not to blame, whatever the verdict says.
+    # If there is a remedy, the fault is reported only when the check passes with that change.
+    remedy: tuple[CompilerPart, CompilerChange] | None = None
+    # This is the fault's location, if it is known without a further run.
+    at: Cause | None = None
+    # This is False if compile is not to blame, even though the two runs differ.
+    is_compilers_fault: bool = True
 
 
-def _set(
+def _config_remedy(
     part: CompilerPart, module: str, name: str, value: object
 ) -> tuple[CompilerPart, CompilerChange]:
+    """Build a remedy that sets `torch.<module>.config.<name>` to `value`."""
     return part, CompilerChange((Setting(f"torch.{module}.config", name, value),))
 
 
+# Upstream: https://github.com/pytorch/pytorch/issues/161904
 _ZERO_BUBBLE = Fault(
     "this-backward-function-was-compiled-with-non-empty-donated-buffers",
     "The backward pass runs twice, as under a zero-bubble schedule or retain_graph=True. Compile "
     "in place and set torch._functorch.config.donated_buffer = False, or use interleaved 1F1B.",
 )
+# Each key is a regular expression that is searched for in the error and its traceback.
 BY_MESSAGE = {
+    # Upstream: https://github.com/pytorch/pytorch/issues/196227
     r"'(float|int|bool)' object has no attribute 'meta'": Fault(
         "float-object-has-no-attribute-meta",
         "DDPOptimizer cannot pass a Python number between its pieces. Compile with dynamic=False, "
         "or set torch._dynamo.config.optimize_ddp = False.",
     ),
+    # Upstream: https://github.com/pytorch/pytorch/issues/173123
     r"guessed its metadata incorrectly": Fault(
         "we-guessed-its-metadata-incorrectly",
         "Inside the compiled code, detach every DTensor output that the loss does not use.",
     ),
+    # Upstream: https://github.com/pytorch/pytorch/issues/143580
     r"expect_autograd_hooks_": Fault(
         "expect_autograd_hooks_-internal-assert-failed",
         "With static_graph=True, keep the first micro-batch of the run out of no_sync(), or drop "
         "static_graph.",
     ),
+    # Upstream: https://github.com/pytorch/pytorch/issues/43259
     r"Expected to have finished reduction": Fault(
         "expected-to-have-finished-reduction-in-the-prior-iteration",
         "Some parameter got no gradient. Pass find_unused_parameters=True to DDP, or freeze it.",
@@ -61,10 +73,12 @@ BY_MESSAGE = {
         "compiled-autograd-is-not-compatible-with-c-ddp-reducer",
         'Set torch._dynamo.config.optimize_ddp = "python_reducer" before DDP(...).',
     ),
+    # The same error is reported in https://github.com/huggingface/accelerate/issues/3991
     r"^Unsupported.*(set_runtime_stats_and_log|_pre_forward.*distributed\.py)": Fault(
         "unsupported-method-call-set_runtime_stats_and_log",
         "Compile inside the wrapper: model.compile(fullgraph=True), and then DDP(model).",
     ),
+    # Upstream: https://github.com/pytorch/pytorch/pull/181924
     r"^Unsupported.*disable.*fsdp": Fault(
         "call-to-torch_dynamodisable",
         "FSDP's hooks break the graph. Ask for fullgraph=True for each block, not for the model.",
@@ -76,6 +90,7 @@ BY_MESSAGE = {
         "shared-with-a-parameter-already-managed-by-another-fsdp-group",
         "Keep the modules that share a weight in one fully_shard group.",
     ),
+    # Upstream: https://github.com/pytorch/pytorch/issues/183207
     r"_foreach_\S+ got mixed torch.Tensor and DTensor": Fault(
         "got-mixed-torchtensor-and-dtensor",
         "Give the optimizer one group for DTensors and one for plain tensors.",
@@ -94,11 +109,13 @@ BY_MESSAGE = {
     r"Mixing fake modes NYI": Fault(
         "mixing-fake-modes-nyi", "Compile the blocks, and leave a parallelized embedding outside."
     ),
+    # Upstream: https://github.com/pytorch/pytorch/issues/101107
     r"(Unexpected|Missing) key.*_orig_mod\.": Fault(
         "_orig_mod-in-the-keys-of-a-checkpoint",
         "Save and load with torch.distributed.checkpoint.state_dict's get_model_state_dict and "
         "set_model_state_dict, or compile in place with model.compile().",
     ),
+    # See also https://github.com/huggingface/transformers/issues/35838
     r"unexpected keyword argument 'num_items_in_batch'": Fault(
         "unexpected-keyword-argument-num_items_in_batch",
         "Give Trainer the plain model, and set torch_compile=True in its arguments.",
@@ -110,10 +127,13 @@ SKIPPED_COLLECTIVE = Fault(
     "A rank is waiting in a collective that the others have not reached. Move every barrier, "
     "all-reduce and forward pass of a wrapped model out of code that only some ranks run.",
 )
-SLOW_COMPILE = Fault("training-hangs-with-no-error", "It was still compiling. Raise the timeout.")
+SLOW_COMPILE = Fault(
+    "training-hangs-with-no-error", "The job was still compiling. Raise the timeout."
+)
 STARTED_APART = Fault(
     "replicas-start-with-different-weights",
-    "Seed every rank alike before the model is built, or broadcast its weights from rank 0.",
+    "Give every rank the same seed before the model is built, or broadcast its weights "
+    "from rank 0.",
 )
 SYNC_TOO_LATE = Fault(
     "ranks-drift-apart-with-gradient-accumulation",
@@ -125,24 +145,28 @@ NOT_REDUCED = Fault(
     "Nothing averages this gradient over the ranks. Put its module inside DDP or FSDP, and call "
     "the wrapper, not the module in it.",
 )
+# Upstream: https://github.com/pytorch/pytorch/issues/190758
 REDRAWN_MASK = Fault(
     "wrong-gradients-with-activation_memory_budget-and-dropout",
     "The backward pass draws new random numbers. Leave activation_memory_budget at 1.0, and save "
     "memory with torch.utils.checkpoint, which replays them.",
-    _set(CompilerPart.AOT_AUTOGRAD, "_functorch", "activation_memory_budget", 1.0),
+    _config_remedy(CompilerPart.AOT_AUTOGRAD, "_functorch", "activation_memory_budget", 1.0),
 )
+# Upstream: https://github.com/pytorch/pytorch/issues/179804
 BACKWARD_AUTOCAST = Fault(
     "a-float32-region-gets-bf16-gradients-under-compile",
     "The compiled backward pass runs under autocast, so a float32 region gets bf16 or fp16 "
-    "gradients. Turn that off before compiling.",
-    _set(CompilerPart.AOT_AUTOGRAD, "_functorch", "backward_pass_autocast", "off"),
+    "gradients. Turn off backward_pass_autocast before compiling.",
+    _config_remedy(CompilerPart.AOT_AUTOGRAD, "_functorch", "backward_pass_autocast", "off"),
 )
+# DDP has divided the gradient first since https://github.com/pytorch/pytorch/pull/61814
 SHARED_SPARSE_GRADIENT = Fault(
     "a-sparse-embedding-shrinks-other-gradients-without-compile",
     "Here it is the run without compile that is wrong: DDP divides a sparse gradient in place, and "
     "other layers share its memory. Multiply the embedding's output by 1.",
     is_compilers_fault=False,
 )
+# Upstream: https://github.com/pytorch/pytorch/issues/131794
 ZERO_FOR_NONE = Fault(
     "an-unused-head-decays-under-compile",
     "An output that the loss ignores gives its weights zeros where eager gives None. Do not return "
@@ -153,6 +177,9 @@ COMPILED_ELSEWHERE = Fault(
     "Graphs were compiled, but training does not go through them. Call what torch.compile returned "
     "in the training loop, or compile in place with model.compile().",
 )
+# Upstream: https://github.com/pytorch/pytorch/issues/150915 and
+# https://github.com/pytorch/pytorch/issues/140416. The advice about nn.Sequential can go when torch
+# 2.14 is the oldest supported release.
 NO_FRAME = Fault(
     "torchcompile-does-nothing",
     "Compile before wrapping, and call the wrapper in training. Use model.compile(), or for a bare "
@@ -167,19 +194,22 @@ SIDE_EFFECT = Fault(
 NO_GPU = Fault(
     "a-script-needs-a-gpu-and-the-machine-has-none",
     "The script's last output mentions a GPU, and this machine has none that works. Check with "
-    "--device cpu to rehearse the script on CPUs.",
+    "--device cpu to run the script with CUDA emulated on the CPU.",
 )
 UNKNOWN = Fault("results-differ-only-with-compile", "")
+# Upstream: https://github.com/pytorch/pytorch/issues/144344
 STALE_CACHE = Fault(
     "a-stale-compile-cache-gives-wrong-gradients",
-    "A stale entry in the compile cache is the cause, and a plain launch gets it too. Delete the "
-    "cache (TORCHINDUCTOR_CACHE_DIR, by default torchinductor_$USER in the temporary folder).",
+    "A stale entry in the compile cache is the cause, and it also affects the script when you "
+    "launch it yourself. Delete the cache (TORCHINDUCTOR_CACHE_DIR, by default "
+    "torchinductor_$USER in the temporary folder).",
     (CompilerPart.CACHE, NO_CACHE),
 )
+# Upstream: https://github.com/pytorch/pytorch/issues/117758
 LATE_HOOK = Fault(
     "a-hook-added-after-compilation-never-runs",
     "Compiled code never calls such a hook. Register it before the first forward pass.",
-    _set(CompilerPart.DYNAMO, "_dynamo", "skip_nnmodule_hook_guards", False),
+    _config_remedy(CompilerPart.DYNAMO, "_dynamo", "skip_nnmodule_hook_guards", False),
 )
 RECOMPILE_LIMIT = Fault(
     "torch_dynamo-hit-configrecompile_limit",
@@ -211,7 +241,7 @@ _MISMATCHED = re.compile(r"op\.preamble\.length <= op\.nbytes.*|[Mm]ismatch betw
 
 
 def out_of_step(failures: Sequence[Failure]) -> str | None:
-    """What the backend said, if the ranks were in different collectives or one had ended."""
+    """Return the backend's message if the ranks were in different collectives or one had ended."""
     if not failures or failures[0].state != "failed":
         return None
     if found := _MISMATCHED.search(f"{failures[0].summary}\n{failures[0].story}"):
@@ -224,7 +254,10 @@ def out_of_step(failures: Sequence[Failure]) -> str | None:
 def recognise(
     decision: Decision, evidence: Evidence, *, same_forward: bool, is_script: bool
 ) -> Fault | None:
-    """`same_forward` says that the two runs' losses agree at the step of a mismatch."""
+    """Return the known fault that matches a failed check, if there is one.
+
+    `same_forward` says whether the two runs' losses agree at the step of a mismatch.
+    """
     if decision.obstacle:
         return UNINITIALISED if decision.obstacle.kind is Obstacle.UNINITIALISED else None
     if out_of_step(decision.failures):
@@ -239,7 +272,8 @@ def recognise(
         return _not_compiled(evidence.compiled_run, decision.eager_ranks[0], is_script)
     culprit, eager_run = decision.culprit, evidence.eager_run
     if culprit and eager_run and culprit.step <= len(eager_run.steps):
-        # Against one process, gradients that were never averaged first show as wrong gradients.
+        # In a comparison with one process, gradients that were never averaged first show up as
+        # wrong gradients. Use the difference between the replicas, which identifies the fault.
         replicas = (row for row in evidence.eager_comparisons if row.kind == "replica")
         apart = first_finding(row for row in replicas if row.step == culprit.step)
         is_apart = evidence.has_reference and apart and culprit.kind == "gradient"
@@ -250,17 +284,20 @@ def recognise(
 
 
 def _hang(stacks: list[str]) -> Fault | None:
+    """Tell a slow compilation from a skipped collective, by the ranks' stacks at the timeout."""
     if any(re.search(r"convert_frame\.py|_inductor/compile_fx\.py", stack) for stack in stacks):
         return SLOW_COMPILE
     innermost = [stack.splitlines()[1:3] for stack in stacks]
     waiting = r"distributed_c10d\.py|parallel/distributed\.py|_engine_run_backward|collectives\.py"
     places = {stack.partition("\n")[2] for stack in stacks}
-    # Ranks that all wait, but in different places. One that is merely slow is no such fault.
+    # A collective was skipped if all ranks wait, but in different places. A rank that is merely
+    # slow is not waiting, so it does not match.
     stuck = all(re.search(waiting, "".join(lines)) for lines in innermost if lines)
     return SKIPPED_COLLECTIVE if stuck and len(places) > 1 else None
 
 
 def _not_compiled(compiled_run: Recording, rank: int, is_script: bool) -> Fault:
+    """Work out why `rank` trained without compiled code."""
     breaks, gave_up = compiled_run.ranks[rank].breaks, compiled_run.ranks[rank].gave_up
     if gave_up:
         return RECOMPILE_LIMIT if gave_up.limit else LAPSED
@@ -278,12 +315,13 @@ def _not_compiled(compiled_run: Recording, rank: int, is_script: bool) -> Fault:
         f"{page.rule.format(blocks=seen.blocks or 'blocks')} "
         f"`compile-cookbook advise` finds the lines for this script."
     )
-    return replace(fault, fix=f"{recipe} If it does call compile: {fault.fix}")
+    return replace(fault, fix=f"{recipe} If the script already calls torch.compile: {fault.fix}")
 
 
 def _mismatch(
     culprit: Comparison, evidence: Evidence, eager_run: Recording, same_forward: bool
 ) -> Fault | None:
+    """Return the known fault that explains the failed comparison `culprit`, if any."""
     have, want = (
         run.steps[culprit.step - 1][culprit.rank] for run in (evidence.compiled_run, eager_run)
     )

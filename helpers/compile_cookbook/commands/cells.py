@@ -1,4 +1,4 @@
-"""Cutting a page down to one of its checks."""
+"""Cutting a notebook down to the cells that one of its checks needs."""
 
 import ast
 import json
@@ -32,11 +32,15 @@ def _calls(statement: ast.stmt, functions: tuple[str, ...]) -> list[ast.Call]:
 
 
 def _checks(statement: ast.stmt) -> list[str]:
+    """Return the names of the checks that a statement runs."""
     return [ast.literal_eval(call.args[0]) for call in _calls(statement, _CHECKS)]
 
 
 def _names(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
-    """The globals that it reads or sets. A function's body does not run where it is defined."""
+    """Return the globals that a statement reads (`ast.Load`) or sets (`ast.Store`).
+
+    A definition reads none, because a function's body does not run where it is defined.
+    """
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name} if context is ast.Store else set()
     names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
@@ -48,14 +52,15 @@ def check_names(cells: list[Cell]) -> list[str]:
 
 
 def only(cells: list[Cell], check: str) -> list[Cell]:
-    """The code cells as far as `check`, less the other checks and whatever reads their results."""
+    """Return the code cells up to `check`, without other checks or code that uses them."""
     if check not in (names := check_names(cells)):
         raise unknown("check", check, names)
     return list(_kept(cells, check))
 
 
 def _kept(cells: list[Cell], check: str) -> Iterator[Cell]:
-    missing: set[str] = set()  # What the statements that are left out would have set.
+    # These are the names that the statements left out so far would have set.
+    missing: set[str] = set()
     for cell in (cell for cell in cells if cell["cell_type"] == "code"):
         is_last, left_out = check in check_names([cell]), set[int]()
         for statement in _statements(cell):

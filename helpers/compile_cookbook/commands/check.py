@@ -15,12 +15,13 @@ from .status import Status, gravest, status_of
 
 
 def target(option: str, given: str | None, script: Path) -> Path | None:
+    """Validate the output file that was given for `option`, and return its absolute path."""
     if given is None:
         return None
     path = Path(given).expanduser().absolute()
     if path.is_dir():
         raise UsageError(f"{option} must be a file, but {path} is a directory.")
-    # With its value left out, the option would take the script's name.
+    # If the user forgets the option's value, the script's name is taken as that value.
     if path.suffix in (".py", ".sh") or (path.exists() and path.samefile(script)):
         raise UsageError(f"{option} {given} names a script, which would be overwritten.")
     writable_directory(f"The folder of {option}", path.parent)
@@ -29,7 +30,7 @@ def target(option: str, given: str | None, script: Path) -> Path | None:
 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+    if path.exists() and not path.is_file():  # A device such as /dev/stdout cannot be replaced.
         path.write_text(text, encoding="utf-8")
     else:
         write_atomic(path.resolve(), text.encode())
@@ -46,7 +47,8 @@ def _junit(result: Result | Advice, status: Status, strict: bool) -> str:
     mark = {Status.PASSED: None, Status.FAILED: "failure"}.get(status, "error")
     junit.add_case(suite, result.name, result.seconds, mark, repr(result))
     marks = {"failed": "failure", "unknown": "error", "skipped": "skipped"}
-    marks |= {"warning": "failure"} if strict else {}
+    if strict:
+        marks["warning"] = "failure"
     for line in result.checklist if isinstance(result, Result) else []:
         name = f"{result.name}: {checklist.TITLES[line.question]}"
         text = f"{line.status}: {checklist.text_of(line)}"
@@ -55,7 +57,10 @@ def _junit(result: Result | Advice, status: Status, strict: bool) -> str:
 
 
 def _status(found: Result | Advice, strict: bool) -> tuple[Status, bool]:
-    """And whether there is a warning. One order that passes is enough for advice."""
+    """Return the exit status, and whether there is a warning.
+
+    For `advise`, one order that passes is enough.
+    """
     if isinstance(found, Result):
         status, warned = status_of(found, cuda_required=False), bool(found.warnings)
     elif found.best:
@@ -74,6 +79,7 @@ def report(
     json: Path | None,
     junit_xml: Path | None,
 ) -> Status:
+    """Print the report, write the files that were asked for, and return the exit status."""
     status, warned = _status(result, strict)
     heading, _, body = repr(result).partition("\n")
     colour = "red" if status else "yellow" if warned else "green"

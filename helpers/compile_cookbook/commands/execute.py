@@ -24,15 +24,18 @@ from ..report.progress import PROGRESS_FILE
 
 def _kernel_manager(directory: Path, owner: str) -> type[AsyncKernelManager]:
     class OwnKernel(AsyncKernelManager):
-        """Ignores the user's `python3` kernel, which may belong to another environment, and talks
-        over sockets in a private directory, so that two runs cannot race for a port."""
+        """Starts a kernel on this interpreter.
+
+        The user's `python3` kernel is ignored, because it may belong to another environment. The
+        sockets are in a private directory, so that two runs cannot race for a port.
+        """
 
         def __init__(self, **options: Any) -> None:
             super().__init__(transport="ipc", ip=str(directory / "k"), **options)
             self.connection_file = str(directory / "kernel.json")
 
         async def _async_interrupt_kernel(self) -> None:
-            """Shutdown starts with an interrupt, which an idle kernel may log as an error."""
+            """Skip the interrupt at shutdown, which an idle kernel may log as an error."""
 
         @property
         def kernel_spec(self) -> KernelSpec:
@@ -56,7 +59,10 @@ def _stop_kernel(owner: str) -> None:
 
 
 def _first_error(output: Path) -> papermill.PapermillExecutionError | None:
-    """papermill reports the last, which may only follow from an earlier one."""
+    """Return the notebook's first error.
+
+    papermill reports the last one, which may only be a consequence of an earlier one.
+    """
     for index, cell in enumerate(json.loads(output.read_bytes())["cells"]):
         for found in (o for o in cell.get("outputs", []) if o["output_type"] == "error"):
             where = index, cell["execution_count"], "".join(cell["source"])
@@ -78,8 +84,8 @@ def execute(
     stopped_by: list[Exception] = []
     owner = secrets.token_hex(4)
     # A socket's path is limited to about 100 bytes, which a long TMPDIR can use up.
-    short = None if len(tempfile.gettempdir()) < 60 else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="kernel-", dir=short) as directory:
+    parent_directory = None if len(tempfile.gettempdir()) < 60 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="kernel-", dir=parent_directory) as directory:
 
         def work() -> None:
             try:
@@ -99,7 +105,7 @@ def execute(
             finally:
                 done.set()
 
-        # In the main thread, papermill's client would take Ctrl-C for itself.
+        # papermill runs in a thread, because in the main thread it would handle Ctrl-C itself.
         done = threading.Event()
         threading.Thread(target=work, daemon=True).start()
         try:

@@ -26,13 +26,15 @@ class _Follower:
     def __init__(
         self, console: Console, directory: Path, copy_to: Path | None, *, in_full: bool
     ) -> None:
-        self.in_full = in_full  # Or else a variant gets a line or two.
+        # If this is False, a variant gets only a line or two instead of its whole report.
+        self.in_full = in_full
         self.console, self.directory, self.copy_to = console, directory, copy_to
         self.results: dict[Path, Result] = {}
         self.timings: set[Path] = set()
         self.last_line = time.monotonic()
 
     def catch_up(self) -> None:
+        """Print, and copy if asked to, the results and timings that are new since the last call."""
         new = set(self.directory.glob("*.json")) - self.results.keys()
         for path in sorted(new, key=lambda path: path.stat().st_mtime):
             result = self.results[path] = Result.load(path)
@@ -45,7 +47,8 @@ class _Follower:
                 self.say(body)
             else:
                 why = [] if result.verdict == "pass" else [result.reason]
-                why += text.events(result) if result.verdict == "not_compiled" else []
+                if result.verdict == "not_compiled":
+                    why += text.events(result)
                 why += [warning.message for warning in result.warnings]
                 label = "not run" if result.verdict == "unsupported" else "a variant or trap"
                 self.say("\n  ".join([f"{result.heading} ({label})", *why]))
@@ -67,6 +70,7 @@ def run_recipe(
     console: Console,
     only: str | None = None,
 ) -> Status:
+    """Execute a recipe in a new folder under `out`, and return its exit status."""
     settings = recipe.settings(parameters)
     directory = make_new_directory(out / recipe.name)
     follower = _Follower(console, directory, settings.results_dir, in_full=only is not None)

@@ -14,7 +14,11 @@ class Status(IntEnum):
 
 
 def status_of(result: Result, *, cuda_required: bool) -> Status:
-    """Recommended recipes decide. What could not run counts only if it was to run on a GPU."""
+    """Return the exit status for one result.
+
+    Only a recommended recipe can fail. A variant that could not run counts as not judged if the
+    user asked for CUDA and the variant was meant to run on a GPU.
+    """
     if result.verdict == "unsupported" and cuda_required and result.device != "cpu":
         return Status.NOT_JUDGED
     if result.verdict == "pass" or not result.recommended:
@@ -26,7 +30,10 @@ def status_of(result: Result, *, cuda_required: bool) -> Status:
 def status_of_notebook(
     results: list[Result], error: Exception | None, *, cuda_required: bool
 ) -> tuple[Status, str]:
-    """With what stopped the notebook, unless that was a check whose result says so itself."""
+    """Return a notebook's exit status, and a sentence about the error that stopped it.
+
+    The sentence is empty if nothing stopped it, or if a failed check's result already says why.
+    """
     statuses, problem = [status_of(r, cuda_required=cuda_required) for r in results], ""
     kind = getattr(error, "ename", type(error).__name__)
     if error and not (kind == "CheckFailed" and any(statuses)):
@@ -38,5 +45,6 @@ def status_of_notebook(
 
 
 def gravest(statuses: Iterable[Status]) -> Status:
+    """Return the most serious of the statuses."""
     order = [Status.PASSED, Status.NOT_JUDGED, Status.USAGE, Status.FAILED]
     return max(statuses, key=order.index, default=Status.PASSED)

@@ -1,1 +1,1 @@
-"""Every sentence that a person reads: HTML in a notebook, text in a terminal, and the JSON."""
+"""This package writes the reports: HTML for a notebook, text for a terminal, and JSON."""

@@ -1,4 +1,4 @@
-"""Advice as users get it: a table of orders, the lines to add, and what they gain."""
+"""The report of `advise`: where compile was tried, the lines to add, and what they gain."""
 
 import textwrap
 from pathlib import Path
@@ -14,14 +14,16 @@ from .result import Result, save_with_page
 from .sentences import sandbox
 from .sentences.verdict import count
 
-_REHEARSAL = (
-    "Nothing was timed: this was a rehearsal on CPUs, which says nothing of a GPU's speed or "
-    "memory, and tests no CUDA kernel. Run advise on the GPUs to learn whether compiling pays."
+_NOT_TIMED_UNDER_EMULATION = (
+    "Nothing was timed, because CUDA was emulated on the CPU. That says nothing about a GPU's "
+    "speed or memory, and tests no CUDA kernel. Run advise on the GPUs to learn whether compiling "
+    "pays."
 )
 
 
 class Advice(AdviceData):
-    results: list[Result]  # Each order's check. They are not part of the JSON.
+    # These are the results of checking each order. They are not part of the JSON.
+    results: list[Result]
 
     def with_results(self, results: list[Result]) -> Self:
         self.results = results
@@ -63,6 +65,7 @@ class Advice(AdviceData):
         return lines + [f"Warning: {found}" for found in (self.best.warnings if self.best else [])]
 
     def change(self) -> list[str]:
+        """Return the sentences that introduce the patch, or say that none is needed."""
         if not (best := self.best):
             return []
         if not best.patch:
@@ -73,17 +76,20 @@ class Advice(AdviceData):
         ]
 
     def _removal(self) -> list[str]:
+        """Tell the user to turn off the script's own compile calls, if it has any."""
         places = ", ".join(self.own_compiles)
         return [f"First turn off the compile that happens at {places}."] if places else []
 
     def ending(self) -> list[str]:
+        """Return the lines that follow the patch."""
         lines = sandbox.lines(self.files, self.network)
         files = [f"{label}: {sentences}" for label, sentences in lines.items()]
         return [*([self.payoff(self.best)] if self.best else []), *files]
 
     def payoff(self, row: Row) -> str:
+        """Say whether the time that this order saves makes up for the time spent compiling."""
         if self.rehearsal:
-            return _REHEARSAL
+            return _NOT_TIMED_UNDER_EMULATION
         if row.gain == "not timed":
             return "Whether compiling pays for itself is not known, since this order was not timed."
         where = "on these GPUs" if self.device == "cuda" else "on these CPUs"
@@ -105,7 +111,7 @@ class Advice(AdviceData):
         return serialize.load(cls, path, "advice", migrations.upgrade_files).with_results([])
 
     def save(self, directory: Path) -> None:
-        """The JSON, a page, the patch, and each order's own check."""
+        """Write the JSON, an HTML page, the patch, and the result of each order's check."""
         for result in self.results:
             save_with_page(result, directory / "checks")
         path = write_new(
@@ -118,7 +124,7 @@ class Advice(AdviceData):
 
 
 def _cells(row: Row) -> list[str]:
-    warnings = f", {count(len(row.warnings), 'warning')}" * bool(row.warnings)
+    warnings = f", {count(len(row.warnings), 'warning')}" if row.warnings else ""
     untimed = "not timed" if row.verdict == "pass" else ""
     return [
         row.name,

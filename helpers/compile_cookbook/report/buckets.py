@@ -8,11 +8,15 @@ from . import html
 
 @dataclass(frozen=True, repr=False)
 class BucketTable:
-    """Rank 0's buckets. Index 0 is the first whose gradients are ready: the end of the model."""
+    """A table of rank 0's buckets.
+
+    Index 0 is the bucket whose gradients are ready first, so it holds the model's last layers.
+    """
 
     facts: RankFacts
 
     def _sections(self) -> list[tuple[str, list[Bucket], str]]:
+        """Return each section's title, its buckets, and the text to show if it has none."""
         facts = self.facts
         splits = facts.splits or [[]]
         sections = [

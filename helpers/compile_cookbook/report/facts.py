@@ -9,10 +9,10 @@ from .sentences.verdict import count
 
 
 def outcome(result: ResultData) -> str:
-    """Such as `pass, with 1 warning`."""
-    return result.verdict + f", with {count(len(result.warnings), 'warning')}" * bool(
-        result.warnings
-    )
+    """Return the verdict and the number of warnings, such as `pass, with 1 warning`."""
+    if not result.warnings:
+        return result.verdict
+    return f"{result.verdict}, with {count(len(result.warnings), 'warning')}"
 
 
 def heading(result: ResultData) -> str:
@@ -20,7 +20,7 @@ def heading(result: ResultData) -> str:
 
 
 def setup(result: ResultData) -> str:
-    """What a script never got as far as showing is `unknown`, and is left out."""
+    """Describe the run's settings, leaving out any that a script stopped too early to show."""
     mode = "" if result.mode == "default" else f" ({result.mode})"
     group = result.dist_backend and result.device != "xla"
     parts = [
@@ -37,6 +37,7 @@ def setup(result: ResultData) -> str:
 
 
 def per_rank(ranks: Sequence[RankFacts], describe: Callable[[RankFacts], str]) -> str:
+    """Describe each rank, or give one description if it is the same for all of them."""
     texts = [describe(facts) for facts in ranks]
     if len(set(texts)) == 1:
         return texts[0]
@@ -52,6 +53,7 @@ def compiled(facts: RankFacts) -> str:
 
 
 def _split(facts: RankFacts) -> str:
+    """Say whether DDPOptimizer split this rank's graphs, and into how many pieces."""
     if facts.optimize_ddp is None:
         return ""
     pieces = [len(split) for split in facts.splits if len(split) > 1]
@@ -60,11 +62,13 @@ def _split(facts: RankFacts) -> str:
 
 
 def summary(result: ResultData) -> dict[str, str]:
-    """The lines of a report's table. A run that recorded no step has none of them."""
+    """Return the labelled lines that summarise the run, or none if it recorded no step."""
     recorded = [facts for facts in result.ranks if facts.losses]
     if not recorded:
         return {}
-    ends = [[x for facts in recorded if (x := facts.losses[i]) is not None] for i in (0, -1)]
+    first_and_last = [
+        [x for facts in recorded if (x := facts.losses[i]) is not None] for i in (0, -1)
+    ]
     size, mesh = recorded[0].group_size, recorded[0].mesh
     group = f"a process group of {size}" if size else "no process group"
     lines = {
@@ -75,29 +79,35 @@ def summary(result: ResultData) -> dict[str, str]:
             f"{group}{f', mesh {mesh}' if mesh else ''}; parameters held: "
             f"{per_rank(result.ranks, lambda facts: f'{facts.held_share:.1%}')}"
         ),
-        "Loss": " to ".join(f"{sum(losses) / len(losses):.3f}" for losses in ends if losses),
+        "Loss": " to ".join(
+            f"{sum(losses) / len(losses):.3f}" for losses in first_and_last if losses
+        ),
         "Checkpoint": recorded[0].checkpoint,
     }
-    if result.checklist:  # It says the same. Only older files have no checklist.
+    # The checklist already covers these two lines. Only older files have no checklist.
+    if result.checklist:
         del lines["Compiled"], lines["Checkpoint"]
     return {label: text for label, text in lines.items() if text}
 
 
 def advice(result: ResultData) -> dict[str, str]:
-    found = result.cause
-    part = (
-        found
-        and f"{found.part or 'Not found'}. It {'; '.join(cause.trials(found))}.".removesuffix(
-            " It ."
-        )
-    )
-    lines = {"Part": part, "Fix": result.fix, "See": result.troubleshooting}
+    """Return the lines that say what causes a failure and how to fix it."""
+    explanation = ""
+    if found := result.cause:
+        if found.part:
+            explanation = f"The fault was traced to {found.part}."
+        else:
+            explanation = "The fault could not be traced to one part of the compiler."
+        if trials := cause.trials(found):
+            explanation += f" The check {'; '.join(trials)}."
+    lines = {"Cause": explanation, "Fix": result.fix, "See": result.troubleshooting}
     return {label: text for label, text in lines.items() if text}
 
 
 def warnings(result: ResultData) -> list[tuple[str, str]]:
     lines = ((w.message, w.fix, w.troubleshooting) for w in result.warnings)
-    if result.checklist:  # It has the warnings among its lines.
+    # The checklist already includes the warnings.
+    if result.checklist:
         return []
     return [pair for texts in lines for pair in zip(("Warning", "Fix", "See"), texts, strict=True)]
 
@@ -113,10 +123,10 @@ def labelled_lines(result: ResultData) -> list[tuple[str, str]]:
 
 
 def compiler_events(result: ResultData) -> list[str]:
-    """Graph breaks and recompiles, each once however many ranks had it."""
+    """List the graph breaks and recompiles. One that several ranks had is listed once."""
     lines = [
-        f"Break at {b.where}{f', which leaves {b.left_eager} eager' if b.left_eager else ''}: "
-        f"{b.reason}"
+        f"Graph break at "
+        f"{b.where}{f', which leaves {b.left_eager} eager' if b.left_eager else ''}: {b.reason}"
         for facts in result.ranks
         for b in facts.breaks
     ]
@@ -129,7 +139,7 @@ def compiler_events(result: ResultData) -> list[str]:
 
 
 def worst_by_kind(result: ResultData) -> list[list[str]]:
-    """A table: the kind, its error, its allowance and its place."""
+    """Return a row for the worst tensor of each kind: its kind, error, tolerance and place."""
     table = []
     for kind in dict.fromkeys(row.kind for row in result.worst):
         row = max((row for row in result.worst if row.kind == kind), key=lambda row: row.ratio)

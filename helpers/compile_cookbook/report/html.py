@@ -13,8 +13,8 @@ from .timing import plots as timing_plots
 from .timing import tables as timing_tables
 
 
-def _inert(value: object) -> Markup:
-    """Jupyter would typeset what stands between two dollar signs."""
+def _escape(value: object) -> Markup:
+    """Escape HTML, and keep Jupyter from typesetting text between dollar signs as maths."""
     if isinstance(value, Markup):
         return value
     return escape(printable(str(value))).replace("$", Markup("<span>$</span>"))
@@ -23,7 +23,7 @@ def _inert(value: object) -> Markup:
 _templates = Environment(
     loader=PackageLoader(str(__package__)),
     autoescape=True,
-    finalize=_inert,
+    finalize=_escape,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -15,7 +15,7 @@ def add_suite(root: ElementTree.Element, name: str, seconds: float) -> ElementTr
 def add_case(
     suite: ElementTree.Element, name: str, seconds: float, mark: str | None, message: str
 ) -> None:
-    """`mark` is failure, error or skipped."""
+    """Add a test case. `mark` is "failure", "error" or "skipped", or None if it passed."""
     label, message = suite.attrib["name"], _NOT_XML.sub("?", message)
     case = ElementTree.SubElement(suite, "testcase", classname=label, name=_NOT_XML.sub("?", name))
     case.set("time", str(seconds))
@@ -26,6 +26,7 @@ def add_case(
 
 
 def document(root: ElementTree.Element) -> str:
+    """Fill in the counts of tests and failures, and return the XML as text."""
     counted = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
     for element in (root, *root):
         for attribute, tag in counted.items():

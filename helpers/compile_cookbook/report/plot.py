@@ -1,4 +1,4 @@
-"""Error against allowance, as inline SVG.
+"""A plot of each step's error divided by its tolerance, as inline SVG.
 
 It is written directly, not by a plotting library, so that its text can take the page's colour and
 a page of a dozen reports stays small.
@@ -15,13 +15,17 @@ _COLOURS = {
     "buffer": "#1b9aaa",
     "replica": "#bf4b8a",
 }
-WIDTH, _HEIGHT = 340, 190  # About a phone's width, so that the labels keep their size there.
+# The plot is about as wide as a phone, so that its labels are not scaled down on one.
+WIDTH, _HEIGHT = 340, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 334, 10, 128
 _LEAST_POWER, _MOST_POWER = -4, 6
 
 
 def _power(ratio: float) -> float:
-    """Exact agreement is drawn on the lower edge, and a missing or NaN tensor on the upper."""
+    """Return the power of ten at which to draw a ratio.
+
+    Exact agreement is drawn on the lower edge, and a missing or NaN tensor on the upper edge.
+    """
     return _LEAST_POWER if ratio <= 0 else min(max(math.log10(ratio), _LEAST_POWER), _MOST_POWER)
 
 
@@ -64,8 +68,8 @@ def render(result: ResultData) -> str:
 
     parts = [
         f'<path d="M{_LEFT} {_TOP}H{_RIGHT}V{y(0):.1f}H{_LEFT}z" fill="#cf222e" opacity=".12"/>',
-        label(_RIGHT - 4, y(0) - 4, "past the allowance", "end"),
-        f'<g transform="rotate(-90)">{label(-(_TOP + _BOTTOM) / 2, 10, "error / allowance")}</g>',
+        label(_RIGHT - 4, y(0) - 4, "over the tolerance", "end"),
+        f'<g transform="rotate(-90)">{label(-(_TOP + _BOTTOM) / 2, 10, "error / tolerance")}</g>',
     ]
     for power in range(_LEAST_POWER, top + 1, 2):
         edge = {_LEAST_POWER: "≤", _MOST_POWER: "≥"}.get(power, "")
@@ -82,6 +86,6 @@ def render(result: ResultData) -> str:
         left = 12 + 68 * position
         parts.append(_line([(left, 161)], _COLOURS[kind], dashed=False))
         parts.append(label(left + 6, 165, kind, "start"))
-    dotted = " Dotted: without compile." * bool(result.control_worst)
+    dotted = " Dotted: without compile." if result.control_worst else ""
     parts.append(label(9, 184, f"Each step's worst tensor.{dotted}", "start"))
-    return svg(parts, _HEIGHT, "Error divided by allowance at each step")
+    return svg(parts, _HEIGHT, "Error divided by tolerance at each step")

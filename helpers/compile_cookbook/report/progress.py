@@ -1,4 +1,4 @@
-"""One line that says what a long check is doing, and is gone when it ends."""
+"""A progress line that says what a long check is doing, and disappears when it ends."""
 
 import os
 import sys
@@ -10,9 +10,10 @@ from pathlib import Path
 from ..core.system.files import write_atomic
 from ..core.system.text import printable
 
-# Set by `compile-cookbook run`, which shows the contents of this file in the terminal.
+# `compile-cookbook run` sets this to a file, and shows that file's contents in the terminal.
 PROGRESS_FILE = "COMPILE_COOKBOOK_PROGRESS_FILE"
-# Set by scripts/refresh, which publishes the results of a page that it runs with no parameters.
+# tools/refresh.py sets this to a folder, to collect the results of a notebook that it runs without
+# parameters.
 RESULTS_COPY = "COMPILE_COOKBOOK_RESULTS_COPY"
 
 
@@ -29,12 +30,13 @@ def show(value: object) -> None:
 
 
 def announce(line: str) -> None:
-    """Print a line that stays, where nobody sees the one that changes, as in a CI job's log."""
+    """Print a permanent line if the progress line cannot be shown, as in a CI job's log."""
     if not (os.environ.get(PROGRESS_FILE) or in_notebook() or sys.stderr.isatty()):
         print(printable(line), file=sys.stderr, flush=True)
 
 
 def _writer() -> Callable[[str], object]:
+    """Return a function that replaces the progress line, wherever that line is shown."""
     if path := os.environ.get(PROGRESS_FILE):
 
         def to_file(line: str) -> None:

@@ -1,4 +1,4 @@
-"""Results and timings as users get them: they display as reports, and save themselves as JSON."""
+"""The results and timings that users get. They display as reports, and save as JSON."""
 
 import re
 from collections.abc import Iterable
@@ -20,10 +20,13 @@ _ERROR_WORDS = 8
 
 
 class Result(ResultData):
-    """One check. It displays as a report, and `print` gives `name: verdict`."""
+    """The result of one check. It displays as a report, and `print` gives `name: verdict`."""
 
     def __str__(self) -> str:
-        """A notebook stores this line for nbval, so a recipe's has only the verdict."""
+        """Return `name: verdict`, and for a script also the number of warnings.
+
+        A recipe's line has only the verdict, because notebooks store it and nbval compares it.
+        """
         is_script = self.arguments is not None
         return self.heading if is_script else f"{printable(self.name)}: {self.verdict}"
 
@@ -53,11 +56,13 @@ class Result(ResultData):
 
     @property
     def checkpoint_loads(self) -> bool:
-        """Whether what went to `job.record_checkpoint` gave the plain model the trained weights."""
+        """Whether the checkpoint passed to `job.record_checkpoint` loads into the plain model and
+        gives it the trained weights.
+        """
         return {facts.checkpoint_loads for facts in self.ranks} - {None} == {True}
 
     def buckets(self) -> object:
-        """A table of DDPOptimizer's pieces beside DDP's own buckets, for display."""
+        """Return a table that shows DDPOptimizer's pieces beside DDP's own buckets."""
         return BucketTable(self.ranks[0])
 
     def to_json(self) -> str:
@@ -78,7 +83,7 @@ class Result(ResultData):
 
 
 class Timing(TimingData):
-    """Checks that were timed in turns. It displays as a report."""
+    """The step times of several variants, which took turns to run. It displays as a report."""
 
     def __repr__(self) -> str:
         return text.timing(self)
@@ -104,18 +109,19 @@ def _save(found: Result | Timing, directory: Path, stem: str | None = None) -> P
 
 
 def save_with_page(result: Result, directory: Path, stem: str | None = None) -> None:
-    """The JSON and the logs, and beside them the report as a page of its own."""
+    """Save the JSON and the logs, and write the report beside them as an HTML page."""
     page = html.render("page.html", result=result, alone=True)
     write_new(result.save(directory, stem).with_suffix(".html"), page.encode())
 
 
 def new_result(settings: Settings, **values: Any) -> Result:
-    """Takes each field that `values` lack from the setting of that name."""
+    """Build a result. A field that is not in `values` comes from the setting of that name."""
     shared = (item.name for item in fields(Result) if hasattr(settings, item.name))
     return Result(**{name: getattr(settings, name) for name in shared} | values)
 
 
 def with_notes(result: Result, remarks: Iterable[Remark]) -> Result:
+    """Return a copy of the result with a note added for each remark."""
     new = list(remarks)
     kinds = [*result.note_kinds, *(Note(remark.kind) for remark in new)]
     return replace(result, notes=[*result.notes, *map(wording.sentence, new)], note_kinds=kinds)

@@ -9,14 +9,24 @@ from . import checklist, facts
 from .sentences import cause
 from .timing import tables as timing_tables
 
-_STORY_LINES = 25
-_EVENTS = 20
+_TRACEBACK_LINES = 25
+_MOST_EVENTS = 20
 
 
 def events(result: ResultData) -> list[str]:
-    """The graph breaks and recompiles."""
+    """List the first graph breaks and recompiles, and say how many more there are."""
     found = facts.compiler_events(result)
-    return found[:_EVENTS] + [f"The JSON has {len(found) - _EVENTS} more."] * bool(found[_EVENTS:])
+    if len(found) <= _MOST_EVENTS:
+        return found
+    return [*found[:_MOST_EVENTS], f"The JSON has {len(found) - _MOST_EVENTS} more."]
+
+
+def _worst(result: ResultData) -> str:
+    """Describe the comparison whose error is largest in proportion to its tolerance."""
+    row = max(result.worst, key=lambda row: row.ratio)
+    what = "the loss" if row.kind == "loss" else f"{row.name} ({row.kind})"
+    how = row.problem or f"is off by {row.error:.1e}, and the tolerance is {row.allowance:.1e}"
+    return f"Worst comparison: at step {row.step}, {what} {how}."
 
 
 def result(result: ResultData) -> str:
@@ -26,18 +36,20 @@ def result(result: ResultData) -> str:
     ]
     lines += [f"{label}: {text}" for label, text in facts.summary(result).items()]
     if result.worst:
-        row = max(result.worst, key=lambda row: row.ratio)
-        amount = row.problem or f"{row.error:.1e} of {row.allowance:.1e} allowed"
-        lines.append(f"Worst: {row.kind} {row.name} at step {row.step}, {amount}")
-    # A terminal is the only place where a script's are seen.
+        lines.append(_worst(result))
+    # A script's report is usually read only in a terminal, so it always lists these events.
     if result.arguments is not None or result.verdict == "not_compiled":
         lines += events(result)
     lines += [f"{label}: {text}" for label, text in facts.files(result).items()]
     lines += [f"Note: {note}" for note in result.notes]
     for failure in result.failures if result.verdict == "timeout" else result.failures[:1]:
-        story = failure.story.splitlines()
+        traceback = failure.story.splitlines()
         # A traceback ends with the cause, and a stack dump starts with it.
-        shown = story[:_STORY_LINES] if result.verdict == "timeout" else story[-_STORY_LINES:]
+        shown = (
+            traceback[:_TRACEBACK_LINES]
+            if result.verdict == "timeout"
+            else traceback[-_TRACEBACK_LINES:]
+        )
         lines += [
             f"{failure.who.capitalize()}:",
             *(f"  {line}" for line in shown or [failure.summary]),
@@ -50,6 +62,7 @@ def result(result: ResultData) -> str:
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
+    """Format a table as lines of text, with its columns padded to equal widths."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

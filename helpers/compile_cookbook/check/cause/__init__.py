@@ -1,1 +1,1 @@
-"""From a failed check to its cause and its fix."""
+"""This package finds the cause of a failed check, and a fix for it."""

@@ -1,4 +1,4 @@
-"""From a check's verdict to the fault behind it, with further runs if those can tell."""
+"""Finding the fault behind a verdict, with further runs if they can narrow it down."""
 
 from dataclasses import dataclass, replace
 
@@ -13,21 +13,26 @@ from .search import search
 
 @dataclass(frozen=True)
 class _Experiments:
+    """Runs the job again on behalf of `search`. See `search.Experiments`."""
+
     compared: Compared
 
     def passes(self, change: CompilerChange) -> bool | None:
         check, failed = self.compared.pair.check, self.compared.pair.compiled
-        if (shown := self.compared.numbers.fault) and shown.remedy:  # Its remedy has been run.
-            return change == shown.remedy[1]
+        # The comparison has already tried this fault's remedy, so no further run is needed.
+        if (known := self.compared.numbers.fault) and known.remedy:
+            return change == known.remedy[1]
         spec = replace(
             check.compiled_again("with a change", change), follows=check.compiled.follows
         )
         if failed.failures:
             spec = spec.changed(RunToStep(1 + max(len(facts.losses) for facts in failed.ranks)))
         if (run := check.runs.get(spec)).failures:
-            # An error other than the one in question says nothing about that one.
-            is_same = failed.failures and failed.failures[0].exception == run.failures[0].exception
-            return False if is_same and not run.timed_out else None
+            # A different error does not show whether the change fixed the original one.
+            same_error = (
+                failed.failures and failed.failures[0].exception == run.failures[0].exception
+            )
+            return False if same_error and not run.timed_out else None
         verdict = compare(check.baseline.pair(check.with_compiled(spec))).decision.verdict
         return {"pass": True, "mismatch": False}.get(verdict)
 
@@ -38,6 +43,7 @@ class _Experiments:
 
 
 def diagnose(compared: Compared) -> Diagnosis:
+    """Match a failure with the known faults, and search further if only compile shows it."""
     check, decision, evidence = compared.pair.check, compared.decision, compared.evidence
     if blamed := check.blame_surroundings(decision, evidence):
         return blamed

@@ -1,7 +1,8 @@
-"""Narrowing a fault that needs compile, by running the script again with one thing changed.
+"""Narrowing down a fault that needs compile, by running again with one thing changed.
 
-torch's CompilerBisector walks the same ladder of backends, but in one process, in dozens of runs,
-and without the cache or DDPOptimizer. Only its switch for the backend is used here.
+torch's CompilerBisector tries the same sequence of backends, but it works in one process, takes
+dozens of runs, and does not cover the cache or DDPOptimizer. Only its switch for the backend is
+used here.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,8 +23,10 @@ _NO_SPLIT = Setting("torch._dynamo.config", "optimize_ddp", False)
 
 
 class Experiments(Protocol):
+    """The further runs that the search can ask for."""
+
     def passes(self, change: CompilerChange) -> bool | None:
-        """Whether the check passes with `change`. None if it gives no verdict on the fault."""
+        """Say whether the check passes with `change`, or return None if the run cannot tell."""
 
     def probe(self, step: int, *, compiled: bool) -> Recording: ...
 
@@ -31,51 +34,56 @@ class Experiments(Protocol):
 @dataclass(frozen=True)
 class Found:
     cause: Cause
-    fault: Fault | None  # The known fault, unless its own remedy failed.
-    culprit: Comparison | None  # The finding that is nearest the cause.
+    fault: Fault | None  # This is None if no known fault matches, or if its remedy failed.
+    culprit: Comparison | None  # This is the failed comparison nearest the cause.
 
 
 def describe(change: CompilerChange) -> str:
-    """As a user would write it."""
+    """Spell a change as a user would write it in a script."""
     parts = [f'backend="{change.backend}"'] if change.backend else []
     if change.eager_module:
         parts.append(f"@torch.compiler.disable on the forward of {change.eager_module}")
     return " and ".join([*parts, *map(str, change.settings)])
 
 
-def _ladder(
+def _stages(
     compiled_run: Recording, eager_run: Recording
 ) -> list[tuple[CompilerPart, CompilerChange]]:
-    """Each rung takes away one more part of the compiler. What is left at the end is Dynamo."""
+    """List changes that each turn off one more part of the compiler, until only Dynamo is left."""
     facts, backends = eager_run.ranks[0], set(compiled_run.backends)
     split = any(len(pieces) > 1 for one in compiled_run.ranks for pieces in one.splits)
     may_split = bool(compiled_run.failures) and facts.uses_ddp and facts.optimize_ddp is not False
-    below = (_NO_SPLIT,) if backends and (split or may_split) else ()
-    rungs = [(CompilerPart.CACHE, NO_CACHE)] if Event.CACHE_HIT in compiled_run.events else []
-    if below:
-        rungs.append((CompilerPart.DDP_OPTIMIZER, CompilerChange(below)))
+    no_split = (_NO_SPLIT,) if backends and (split or may_split) else ()
+    stages = [(CompilerPart.CACHE, NO_CACHE)] if Event.CACHE_HIT in compiled_run.events else []
+    if no_split:
+        stages.append((CompilerPart.DDP_OPTIMIZER, CompilerChange(no_split)))
     if backends - {"eager", "aot_eager"}:
         part = CompilerPart.INDUCTOR if "inductor" in backends else CompilerPart.BACKEND
-        rungs.append((part, CompilerChange(below, "aot_eager")))
+        stages.append((part, CompilerChange(no_split, "aot_eager")))
     if backends != {"eager"}:
-        rungs.append((CompilerPart.AOT_AUTOGRAD, CompilerChange(below, "eager")))
-    return rungs
+        stages.append((CompilerPart.AOT_AUTOGRAD, CompilerChange(no_split, "eager")))
+    return stages
 
 
 def _bisect(
-    rungs: Sequence[tuple[CompilerPart, CompilerChange]],
+    stages: Sequence[tuple[CompilerPart, CompilerChange]],
     passes: Callable[[CompilerChange], bool | None],
 ) -> tuple[CompilerPart | None, CompilerChange | None]:
-    low, high = 0, len(rungs)
+    """Find the first stage at which the check passes, and return its part and its change.
+
+    If none passes, Dynamo is at fault. If a run gives no answer, the part is None.
+    """
+    low, high = 0, len(stages)
     while low < high:
         middle = (low + high) // 2
-        if (passed := passes(rungs[middle][1])) is None:
-            return None, rungs[high][1] if high < len(rungs) else None
+        if (passed := passes(stages[middle][1])) is None:
+            return None, stages[high][1] if high < len(stages) else None
         low, high = (low, middle) if passed else (middle + 1, high)
-    return rungs[low] if low < len(rungs) else (CompilerPart.DYNAMO, None)
+    return stages[low] if low < len(stages) else (CompilerPart.DYNAMO, None)
 
 
 def _wrong_at(culprit: Comparison, evidence: Evidence) -> list[Comparison]:
+    """Return the failed comparisons that have the same step and kind as `culprit`."""
     rows = (row for row in evidence.comparisons if row.failed and row.name != TYPICAL)
     return [row for row in rows if (row.step, row.kind) == (culprit.step, culprit.kind)]
 
@@ -83,14 +91,17 @@ def _wrong_at(culprit: Comparison, evidence: Evidence) -> list[Comparison]:
 def _locate(
     culprit: Comparison, evidence: Evidence, experiments: Experiments, *, probe: bool
 ) -> Cause:
+    """Find the module where the fault starts. With `probe`, run again to watch each module."""
     found, order = None, list[Probe]()
     if probe and culprit.kind != "update":
         have, want = (experiments.probe(culprit.step, compiled=on) for on in (True, False))
-        low, order = bool(coarsest_rounding(evidence.compiled_run.steps)), want.probes[culprit.rank]
+        low_precision = bool(coarsest_rounding(evidence.compiled_run.steps))
+        order = want.probes[culprit.rank]
         pairs = zip(have.probes, want.probes, strict=True)
-        departures = (location.by_probes(own, eager, low) for own, eager in pairs)
-        # A rank whose own pass is sound gets its peers' fault only through the all-reduce.
-        found = next(filter(None, departures), None)
+        differences = (location.by_probes(own, eager, low_precision) for own, eager in pairs)
+        # Take the first rank that differs. A rank whose own passes are correct gets wrong gradients
+        # only through the all-reduce, which the probes do not see.
+        found = next(filter(None, differences), None)
     found = found or location.by_parameters(_wrong_at(culprit, evidence), order) or Cause()
     assert evidence.eager_run is not None
     inspection = evidence.eager_run.inspections[culprit.rank]
@@ -102,6 +113,7 @@ def _locate(
 
 
 def _nearest(culprit: Comparison, evidence: Evidence, module: str | None) -> Comparison:
+    """Return a failed comparison inside `module` if there is one, and otherwise `culprit`."""
     if module is None or culprit.name == TYPICAL:
         return culprit
     inside = (row for row in _wrong_at(culprit, evidence) if location.is_inside(row.name, module))
@@ -111,6 +123,7 @@ def _nearest(culprit: Comparison, evidence: Evidence, module: str | None) -> Com
 def search(
     decision: Decision, evidence: Evidence, fault: Fault | None, experiments: Experiments
 ) -> Found:
+    """Find the part of the compiler and the module at fault, and the smallest change that helps."""
     assert evidence.eager_run is not None
     trials: list[Trial] = []
 
@@ -121,14 +134,14 @@ def search(
     if fault and fault.remedy and not passes(fault.remedy[1]):
         fault = None
     remedy = fault.remedy if fault else None
-    part, change = remedy or _bisect(_ladder(evidence.compiled_run, evidence.eager_run), passes)
+    part, change = remedy or _bisect(_stages(evidence.compiled_run, evidence.eager_run), passes)
     culprit = decision.culprit
     if fault and fault.at:
         cause = fault.at
     elif not culprit:
         cause = Cause(where=decision.failures[0].where)
     else:
-        # A probed graph has another key, so it would not get the stale entry.
+        # Probes change the graph's cache key, so a probed run would not hit the stale entry.
         cause = _locate(culprit, evidence, experiments, probe=part is not CompilerPart.CACHE)
         culprit = _nearest(culprit, evidence, cause.module)
     loses_backend = not change or change.backend

@@ -1,1 +1,1 @@
-"""`compile-cookbook doctor`: what this `machine` offers, and whether the `recipes` run on it."""
+"""`compile-cookbook doctor` examines this machine, and runs three recipes on it."""

@@ -67,7 +67,10 @@ def gpus(machine: Machine) -> list[Finding]:
 
 
 def compiler(machine: Machine) -> Finding:
-    """Inductor's wrappers include Python.h, and so do Triton's launchers."""
+    """Check that the C++ compiler can build an extension.
+
+    The test program includes Python.h, as Inductor's wrappers and Triton's launchers do.
+    """
 
     topic, name = "C++ compiler", cpp_compiler_name()
     if not machine.cpp_compiler:
@@ -108,6 +111,7 @@ def scratch_space(path: Path) -> Finding:
 
 
 def scheduler() -> Finding:
+    """Warn if this shell has the environment variables of a Slurm, MPI or similar job."""
     if not (names := outer_job_variables(os.environ)):
         return Finding("Scheduler", "ok", "no variable of Slurm, MPI or another launcher is set")
     shown = ", ".join(names[:6]) + (f" and {len(names) - 6} more" if names[6:] else "")
@@ -115,4 +119,4 @@ def scheduler() -> Finding:
         "The checks hide these from their ranks. Before you run a script by hand in this shell, "
         "unset them or use srun: Lightning and Accelerate take their rank from them."
     )
-    return Finding("Scheduler", "warning", f"this shell is a task of a job: {shown}", fix)
+    return Finding("Scheduler", "warning", f"this shell is inside a scheduler's job: {shown}", fix)

@@ -25,7 +25,11 @@ _STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 
 def defaults(machine: Machine, findings: list[Finding]) -> dict[str, object]:
-    """Every GPU up to four, which is how many heads the model has. One GPU gets one rank."""
+    """Choose the recipes' parameters for this machine.
+
+    There are at most four ranks, because the model has four attention heads. A machine with one GPU
+    gets one rank, and a machine with none gets two.
+    """
     ranks = next((size for size in (4, 2, 1) if size <= machine.gpus), 2)
     chosen: dict[str, object] = {"world_size": ranks, "steps": 3, "timeout": 600}
     if any(found.topic == "C++ compiler" and found.state == "problem" for found in findings):
@@ -34,6 +38,7 @@ def defaults(machine: Machine, findings: list[Finding]) -> dict[str, object]:
 
 
 def _first_check(recipe: recipes.Recipe, parameters: Mapping[str, object]) -> None:
+    """Execute a notebook's cells in this process, up to its first check."""
     page = cells.read(recipe.path)["cells"]
     namespace: dict[str, object] = {"__name__": "__page__"}
     for index, cell in enumerate(cells.only(page, cells.check_names(page)[0])):

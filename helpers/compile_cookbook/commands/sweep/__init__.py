@@ -1,1 +1,4 @@
-"""`compile-cookbook sweep`: read a `grid`, `run` its cells into a `folder`, write a `summary`."""
+"""`compile-cookbook sweep` runs each combination of recipe and parameters in a YAML file.
+
+One combination is called a cell of the grid.
+"""

@@ -12,7 +12,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from ...core.errors import UsageError
 
 _MOST_BYTES = 2**20
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -22,19 +22,22 @@ _NULL = "tag:yaml.org,2002:null"
 
 
 def mistake(node: Node, problem: object) -> UsageError:
+    """Build a usage error that names the line of `node`."""
     return UsageError(f"line {node.start_mark.line + 1}: {problem}")
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = next(
+        (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig"
+    )
     try:
         return data.decode(encoding)
     except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # What Windows calls ANSI.
+        return data.decode("cp1252", errors="replace")  # Windows calls this encoding ANSI.
 
 
 def read(path: Path) -> list[Node]:
-    """The file's documents, less any that are empty."""
+    """Return the file's YAML documents, leaving out any that are empty."""
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
@@ -43,26 +46,27 @@ def read(path: Path) -> list[Node]:
     if len(data) > _MOST_BYTES:
         raise UsageError("is over 1 MB, which no grid needs.")
     # Editors and web pages put in tabs and no-break spaces where YAML allows neither.
-    typed = _decode(data)
-    text = typed.expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
+    original = _decode(data)
+    text = original.expandtabs(4).replace("\N{NO-BREAK SPACE}", " ")
     try:
         return [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces or with tabs, and not with both." * ("\t" in typed)
+        hint = " Indent with spaces or with tabs, and not with both." if "\t" in original else ""
         raise UsageError(f"line {line}: this is not valid YAML: {error.problem}.{hint}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"is not valid YAML: {str(error).splitlines()[0]}.") from error
 
 
 def text(node: Node, what: str) -> str:
+    """Return a single value as text. `what` names the value in an error message."""
     if not isinstance(node, ScalarNode):
         raise mistake(node, f"{what} must be a single value, not a list or a mapping.")
     return "none" if node.tag == _NULL else str(node.value).strip()
 
 
 def items(node: Node, what: str) -> list[Node]:
-    """A list's items. Anything else stands for a list of one."""
+    """Return the items of a list. Any other node is treated as a list of one item."""
     if not isinstance(node, SequenceNode):
         return [node]
     if not node.value:
@@ -71,7 +75,7 @@ def items(node: Node, what: str) -> list[Node]:
 
 
 def mapping(node: Node | None, what: str) -> dict[str, tuple[Node, Node]]:
-    """Each name's key and value."""
+    """Return the key node and the value node for each name in a mapping."""
     if node is None or node.tag == _NULL:
         return {}
     if not isinstance(node, MappingNode):

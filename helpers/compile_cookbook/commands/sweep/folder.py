@@ -1,4 +1,4 @@
-"""A sweep's folder: what has finished, and whether it still counts. See docs/sweeps.md."""
+"""A sweep's folder records which cells have finished, so it can resume. See docs/sweeps.md."""
 
 import fcntl
 import hashlib
@@ -30,11 +30,14 @@ class Finished:
     recipe: str
     parameters: dict[str, object]
     status: int
-    problem: str = ""  # What stopped the notebook, if its results do not say.
+    # This says what stopped the notebook, if its results do not.
+    problem: str = ""
     timed_out_after: float | None = None
     seconds: float = 0.0
-    directory: str = ""  # Within the sweep's folder. Empty if the cell could not start here.
-    files: list[str] = field(default_factory=list)  # Its results, in the order they came.
+    # This path is relative to the sweep's folder. It is empty if the cell could not start.
+    directory: str = ""
+    # These are the names of the result files, in the order in which they were written.
+    files: list[str] = field(default_factory=list)
 
     @property
     def outcome(self) -> str:
@@ -59,7 +62,7 @@ class _Listing:
 
 @cache
 def _environment() -> str:
-    """Python, every installed package's version, and this package's own code."""
+    """Hash Python's version, every installed package's version, and this package's code."""
     packages = sorted(f"{found.name}=={found.version}" for found in metadata.distributions())
     digest = hashlib.sha256(repr((platform.python_version(), sorted(set(packages)))).encode())
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
@@ -68,7 +71,10 @@ def _environment() -> str:
 
 
 def fingerprint(cell: Cell, placed: Settings) -> str:
-    """Changes with anything that could change the cell's result. Stored outputs cannot."""
+    """Hash everything that could change the cell's result.
+
+    The outputs that are stored in the notebook cannot change it, so they are left out.
+    """
     sources = ["".join(one["source"]) for one in json.loads(cell.recipe.path.read_bytes())["cells"]]
     module, is_users, _ = placed.model.partition(":")
     file = getattr(sys.modules.get(module), "__file__", None) if is_users else None
@@ -83,7 +89,7 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The lock goes with the process, so a killed sweep leaves none behind."""
+        """Keep other sweeps out of the folder. A killed process releases the lock."""
         (self.root / "finished").mkdir(parents=True, exist_ok=True)
         with (self.root / ".lock").open("w") as file:
             try:
@@ -101,7 +107,9 @@ class Folder:
         write_atomic(self.root / "finished" / f"{key}.json", serialize.dumps(finished).encode())
 
     def find(self, key: str) -> Finished | None:
-        """None as well if the record or one of its results is gone or damaged."""
+        """Return a finished cell, or None if its record or one of its results is missing or
+        damaged.
+        """
         try:
             finished = serialize.load(Finished, self.root / "finished" / f"{key}.json", "a cell")
             finished.results(self.root)
@@ -113,7 +121,7 @@ class Folder:
         write_atomic(self.root / "summary.json", serialize.dumps(_Listing(cells)).encode())
 
     def listing(self) -> list[Finished]:
-        """The cells of the grid that was run here last."""
+        """Return the cells of the grid that was last run in this folder."""
         try:
             return serialize.load(_Listing, self.root / "summary.json", "a sweep's summary").cells
         except OSError as error:

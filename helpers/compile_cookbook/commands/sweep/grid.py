@@ -1,4 +1,4 @@
-"""From a sweep file to its cells. Every mistake in the file is found here."""
+"""Turning a sweep file into its cells. Every mistake in the file is found before any runs."""
 
 import itertools
 import math
@@ -36,6 +36,7 @@ class Cell:
 
 @contextmanager
 def _at(node: Node) -> Iterator[None]:
+    """Add the line number of `node` to any usage error that is raised in the block."""
     try:
         yield
     except UsageError as error:
@@ -43,7 +44,7 @@ def _at(node: Node) -> Iterator[None]:
 
 
 def _values(name: str, node: Node) -> list[object]:
-    """Parsed, so that `2` and `2.0`, or `off` and `false`, are one value."""
+    """Parse a parameter's values, and drop duplicates such as `2` and `2.0`."""
     found = []
     for item in items(node, name):
         given = text(item, f"Each value of {name}")
@@ -58,7 +59,7 @@ def _values(name: str, node: Node) -> list[object]:
 
 
 class _Grid:
-    """One document of the file."""
+    """The grid that one YAML document of the file describes."""
 
     def __init__(self, node: Node) -> None:
         self._node, entries = node, mapping(node, "A sweep file")
@@ -131,6 +132,7 @@ class _Grid:
 
 
 def _require_fit(cells: list[Cell]) -> None:
+    """Raise a usage error if a cell's settings do not suit its model."""
     from ...workloads import for_settings
 
     for cell in cells:

@@ -27,7 +27,7 @@ class _OutOfTime(Exception):
 
 
 def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) -> Finished:
-    started, late = time.monotonic(), False
+    started, timed_out = time.monotonic(), False
 
     def watch(line: str) -> None:
         on_progress(line)
@@ -39,12 +39,12 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
     try:
         error = execute(notebook, output, parameters, watch, keep_going=cell.keep_going)
     except _OutOfTime as reached:
-        error, late = reached, True
+        error, timed_out = reached, True
     paths = sorted(directory.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
     status, problem = status_of_notebook(
         list(map(Result.load, paths)), error, cuda_required=cell.settings.device == "cuda"
     )
-    if late:
+    if timed_out:
         problem = f"The cell ran past its time_limit of {cell.time_limit:g} s"
         problem += f", at {error}." if str(error) else "."
     finished = Finished(
@@ -53,7 +53,7 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
         cell.parameters,
         status,
         portable(problem),
-        timed_out_after=cell.time_limit if late else None,
+        timed_out_after=cell.time_limit if timed_out else None,
         seconds=round(time.monotonic() - started, 1),
         directory=f"{directory.parent.name}/{directory.name}",
         files=[path.name for path in paths],
@@ -70,10 +70,14 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
 def _finish(
     cell: Cell, folder: Folder, on_progress: Callable[[str], None]
 ) -> tuple[Finished, bool]:
-    """How the cell ended, and whether that was known already."""
+    """Run a cell unless an earlier run finished it.
+
+    Return how the cell ended, and whether that outcome came from an earlier run.
+    """
     try:
         key = fingerprint(cell, Machine.detect().place(cell.settings))
-    except UsageError as error:  # Not stored: another machine may be able to run it.
+    # This outcome is not stored, because another machine may be able to run the cell.
+    except UsageError as error:
         named = cell.label, cell.recipe.name, cell.parameters
         return Finished(*named, Status.NOT_JUDGED, f"It cannot run here: {error}"), False
     known = folder.find(key)

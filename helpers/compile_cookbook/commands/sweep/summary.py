@@ -23,6 +23,7 @@ def _status(cell: Finished, result: Result) -> Status:
 
 
 def why(cell: Finished, results: list[Result]) -> str:
+    """Say why a cell did not pass. Return an empty string if it passed."""
     failing = (f"{result}. {result.reason}" for result in results if _status(cell, result))
     return cell.problem or next(failing, "")
 
@@ -38,8 +39,8 @@ def table(rows: Rows) -> Table:
     return drawn
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(value: object) -> object:
+    """Put a quote before text that a spreadsheet would otherwise run as a formula."""
     risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if risky else value
 
@@ -57,12 +58,16 @@ def _lines(rows: Rows, names: list[str]) -> Iterator[list[object]]:
 def to_csv(rows: Rows) -> str:
     names = list(dict.fromkeys(name for cell, _ in rows for name in cell.parameters))
     text = io.StringIO()
-    csv.writer(text).writerows(map(_inert, line) for line in _lines(rows, names))
+    csv.writer(text).writerows(map(_escape_formula, line) for line in _lines(rows, names))
     return text.getvalue()
 
 
 def to_junit(rows: Rows) -> str:
-    """A suite for each cell. A trap is no failure, and what could not be judged is skipped."""
+    """Write a test suite for each cell.
+
+    A variant that is meant to go wrong is not a failure, and a check that could not be judged is
+    marked as skipped.
+    """
     root = ElementTree.Element("testsuites")
     for cell, results in rows:
         suite = add_suite(root, cell.label, cell.seconds)

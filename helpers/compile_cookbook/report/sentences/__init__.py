@@ -1,1 +1,1 @@
-"""The sentences of a report. The judge gives only kinds and facts, and these modules word them."""
+"""These modules turn the kinds and facts that the judge returns into a report's sentences."""

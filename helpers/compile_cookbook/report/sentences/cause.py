@@ -13,19 +13,24 @@ def _module(cause: Cause) -> str:
 
 
 def location(cause: Cause) -> str:
-    """A sentence, or nothing."""
+    """Say where the fault starts. Return an empty string if that is not known."""
     where = f" ({cause.where})" if cause.where else ""
     if cause.module is None:
-        outside = f"The {cause.departs} first departs outside any module." if cause.departs else ""
-        return outside or (f"It is raised at {cause.where}." if cause.where else "")
+        if cause.departs:
+            return f"The {cause.departs} first differs from eager outside any module."
+        return f"The error is raised at {cause.where}." if cause.where else ""
     if cause.departs is None:
-        return f"It starts in {_module(cause)}{where}."
+        return f"The fault starts in {_module(cause)}{where}."
     if cause.departs == "parameter":
-        return f"The wrong tensor nearest the loss is in {_module(cause)}{where}."
-    return f"The {cause.departs} first departs in {_module(cause)}{where}."
+        return (
+            f"Of the tensors that are wrong, the one nearest the loss is in "
+            f"{_module(cause)}{where}."
+        )
+    return f"The {cause.departs} first differs from eager in {_module(cause)}{where}."
 
 
 def fix(cause: Cause | None, known: str | None) -> str | None:
+    """Combine the fix of a known fault with the change that made the check pass, if any."""
     if not cause:
         return known
     if cause.change:
@@ -38,18 +43,21 @@ def fix(cause: Cause | None, known: str | None) -> str | None:
 
 
 def trials(cause: Cause) -> list[str]:
+    """Describe each change that was tried, as a clause whose subject is the check."""
     words = {True: "passes", False: "still fails", None: "cannot be judged"}
     return [f"{words[one.passed]} with {one.change}" for one in cause.trials]
 
 
 def whereabouts(failures: Sequence[Failure], ranks: Sequence[RankFacts]) -> str:
-    def one(failure: Failure) -> str:
+    """Say where each rank was when the run stopped, for at most eight ranks."""
+
+    def describe(failure: Failure) -> str:
         place = "had finished" if failure.state == "finished" else f"was at {failure.where}"
         steps = count(len(ranks[failure.rank].losses), "optimizer step")
         return f"Rank {failure.rank} {place}, after {steps}."
 
     known = (f for f in failures if f.rank >= 0 and (f.where or f.state == "finished"))
-    return " ".join(map(one, sorted(known, key=lambda failure: failure.rank)[:8]))
+    return " ".join(map(describe, sorted(known, key=lambda failure: failure.rank)[:8]))
 
 
 def out_of_step(message: str) -> str:
@@ -57,19 +65,20 @@ def out_of_step(message: str) -> str:
 
 
 def upstream_report(result: ResultData) -> str:
-    """Markdown. Empty unless the fault needs compile."""
+    """Write Markdown for a PyTorch issue. It is empty unless the fault needs torch.compile."""
     if not (cause := result.cause):
         return ""
     versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
     what = "Wrong results" if result.verdict == "mismatch" else "An error"
+    part = f", in {cause.part}" if cause.part else ""
     lines = [
-        f"{what} under torch.compile" + f", in {cause.part}" * bool(cause.part),
+        f"{what} under torch.compile{part}",
         result.reason,
         f"Command: {shlex.join(result.command or [])}",
         f"Setup: {versions}; {result.hardware}; {result.dist_backend or 'no process group'}; "
         f"backend {result.backend}; {result.precision}",
         *([f"Model: {result.ranks[0].nesting}"] if result.ranks[0].nesting else []),
-        *(f"It {line}" for line in trials(cause)),
+        *(f"The check {line}" for line in trials(cause)),
     ]
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", "".join(lines)))])
     return "\n".join([f"{fence}text", *lines, fence])

@@ -26,11 +26,18 @@ def _files(found: Files) -> str:
             f"job cannot do without it, pass --allow-writes."
         )
     if found.dropped:
-        sentences.append(f"Not kept, since no real gradients made them: {some(found.dropped)}.")
+        sentences.append(
+            f"These files were not kept, because the optimizer was given substitute gradients "
+            f"before they were written: {some(found.dropped)}."
+        )
     if found.created:
-        fates = {None: "were not kept", IN_PLACE: "were left where it made them"}
-        fate = fates.get(found.kept_in, f"are in {found.kept_in}")
-        sentences.append(f"Its new files {fate}: {some(found.created, 20)}.")
+        created = some(found.created, 20)
+        if found.kept_in is None:
+            sentences.append(f"The files that the script created were discarded: {created}.")
+        elif found.kept_in == IN_PLACE:
+            sentences.append(f"The script's new files were left where it made them: {created}.")
+        else:
+            sentences.append(f"The script's new files are in {found.kept_in}: {created}.")
     return " ".join(sentences)
 
 
@@ -39,12 +46,15 @@ def _network(found: Network) -> str:
         return "With --allow-network, whatever the job sends was sent once in each run."
     sentences = ["The job uploaded nothing."]
     if found.stopped:
-        sentences.append(f"The check stopped {some(found.stopped)}. --allow-network permits that.")
+        sentences.append(
+            f"The check stopped {some(found.stopped)}. Pass --allow-network to permit that."
+        )
     if found.downloaded_from:
         sentences.append(f"Its downloads from {some(found.downloaded_from)} were fetched once.")
     return " ".join(sentences)
 
 
 def lines(files: Files | None, network: Network | None) -> dict[str, str]:
+    """Return the report's Files and Network lines, leaving out any that does not apply."""
     found = {"Files": files and _files(files), "Network": network and _network(network)}
     return {label: text for label, text in found.items() if text}

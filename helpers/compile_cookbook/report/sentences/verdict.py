@@ -1,4 +1,4 @@
-"""The sentences of a verdict and of its notes, which the judge and the checks give as kinds."""
+"""The sentences that explain a verdict, and the notes that go with it."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -27,19 +27,21 @@ def listed(numbers: Iterable[int]) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def some(names: Sequence[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    """List the first `most` names, and say how many more there are."""
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) != 1)} {listed(ranks)}"
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(ranks)}"
 
 
 def error_line(failure: Failure) -> str:
-    """The first line, with those that only continue it: after a colon, or in mid-sentence."""
+    """Return the error's first line, joined with any lines that continue its sentence."""
     text = re.sub(r"(?<=:)\s*\n\s*| *\n(?=[a-z])", " ", failure.summary).splitlines()[0].strip()
     if len(text) > 200:
         text = text.partition(". ")[0]
@@ -47,7 +49,7 @@ def error_line(failure: Failure) -> str:
 
 
 def what_happened(failure: Failure) -> str:
-    """The end of a sentence that starts with the rank."""
+    """Describe a failure as the rest of a sentence whose subject is the rank."""
     if failure.state == "running":
         return "ran past the timeout"
     return f"raised {error_line(failure)}" if failure.exception else error_line(failure)
@@ -60,18 +62,19 @@ def _tensor(row: Comparison) -> str:
 
 
 def swamped(row: Comparison, has_reference: bool) -> str:
+    """Explain that the baseline's own rounding error is too large for a useful comparison."""
     return (
         f"At step {row.step}, {_tensor(row)} is not finite or is swamped by rounding "
-        f"{'in one process' if has_reference else 'without compile'} too (it would need an "
-        f"allowance of {row.allowance:.1e}), so a fault could hide."
+        f"{'in one process' if has_reference else 'without compile'} too (it would need a "
+        f"tolerance of {row.allowance:.1e}), so a real fault could go unnoticed."
     )
 
 
 def _not_repeatable(row: Comparison | None) -> str:
     how = f"first in {_tensor(row)} at step {row.step}" if row else "and the second stopped early"
     return (
-        f"Two runs without compile disagree with each other, {how}, so compile cannot be "
-        f"judged. Look for a draw that cannot be seeded from outside, a clock, or an operation "
+        f"Two runs without compile disagree with each other, {how}, so compile cannot be judged. "
+        f"Look for random numbers that cannot be seeded from outside, a clock, or an operation "
         f"that is not deterministic."
     )
 
@@ -86,28 +89,28 @@ def _unequal_start(name: str, other_seed: bool) -> str:
     return f"The two runs did not start from the same weights ({name}). {why}"
 
 
-def _limit(found: GaveUp) -> str:
+def _recompile_limit_hit(found: GaveUp) -> str:
     guard = f", on the guard {found.guard}" if found.guard else ""
     return f"at step {found.step}, {found.function} hit {found.limit}{guard} ({found.where})"
 
 
-def _wider(steps: list[int]) -> str:
+def _wider_tolerance(steps: list[int]) -> str:
     if steps:
         return (
-            f"At step {listed(steps)} the allowance is wider, because moving the weights by a few "
-            f"roundings changes one process's result by as much."
+            f"At step {listed(steps)} the tolerance is wider, because changing the weights by a "
+            f"few rounding errors changes the result of a single process by that much."
         )
     return (
-        "The allowance is wider, because moving each layer's output by a rounding changes the "
-        "uncompiled run by as much."
+        "The tolerance is wider, because changing each layer's output by one rounding error "
+        "changes the eager run by that much."
     )
 
 
 def _restart(step: int, size: int, killed: bool) -> str:
     event = f"rank {size - 1} was killed with SIGKILL" if killed else "every process ended"
     return (
-        f"After step {step} {event}, and a new group of {size} carried on. The reference ran "
-        f"without a stop."
+        f"After step {step} {event}, and a new group of {size} carried on. The one-process "
+        f"reference ran without interruption."
     )
 
 
@@ -116,11 +119,11 @@ def _wrong_keys(missing: int, total: int, extra: list[str]) -> str:
     return f"does not load into the plain model: {missing} of {total} keys are missing{found}"
 
 
-_PARTED = (
+_UNEQUAL_BACKWARD_PASSES = (
     "At optimizer step {step} the runs had made different numbers of backward passes, as when a "
     "gradient scaler skips a step in only one of them. "
 )
-# A text is formatted with the remark's facts, and a function is called with them.
+# Each value is either a format string or a function. Both are given the remark's facts.
 SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[..., str]] = {
     Obstacle.OBSERVER_FAILED: lambda failure: (
         f"The script's steps could not be recorded: {error_line(failure).partition(': ')[2]}."
@@ -143,11 +146,14 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     "job.record(model, loss) after every optimizer step.",
     Obstacle.NO_STEP: "No optimizer step was seen on every rank{where}: the script ended without "
     "calling step() on a torch.optim.Optimizer.",
-    Obstacle.UNEQUAL_STEPS: "The script took {eager} optimizer steps without compile, and "
-    "{compiled} as written.",
+    Obstacle.UNEQUAL_STEPS: (
+        "The script took {eager} optimizer steps without compile, and {compiled} with compile."
+    ),
     Obstacle.OTHER_PARAMETERS: "At optimizer step {step} the runs stepped different parameters, as "
     "when optimizers step from hooks in the backward pass, which compile reorders.",
-    Obstacle.SKIPPED_STEP: _PARTED + "Lower the scaler's init_scale, and check again.",
+    Obstacle.SKIPPED_STEP: (
+        _UNEQUAL_BACKWARD_PASSES + "Lower the scaler's init_scale, and check again."
+    ),
     Obstacle.UNEQUAL_START: _unequal_start,
     Obstacle.UNINITIALISED: lambda names: (
         f"Nothing initialised {some(names)} after to_empty, so a real run computes with whatever "
@@ -159,11 +165,16 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Obstacle.OTHER_RANDOM_NUMBERS: "The runs differ from the forward pass on, where the model "
     "draws random numbers that compiled code need not draw as eager does. Turn that randomness "
     "off, and check again.",
-    Obstacle.NO_PROCESS_GROUP: "The script made no process group, so its {size} ranks train apart. "
-    "If it is meant for one process, check it with a world size of 1.",
-    Obstacle.MAYBE_SHARDS: "{name} is under no DDP, FSDP or DTensor, and differs between ranks "
-    "that communicate: it is a shard or a stage that the script cuts itself, or a replica that is "
-    "not reduced. Each rank agrees with itself uncompiled.",
+    Obstacle.NO_PROCESS_GROUP: (
+        "The script made no process group, so each of its {size} ranks trains on its own. If it "
+        "is meant for one process, check it with a world size of 1."
+    ),
+    Obstacle.MAYBE_SHARDS: (
+        "{name} is not managed by DDP, FSDP or DTensor, and differs between ranks that "
+        "communicate. It is either a shard or a stage that the script cuts itself, or a replica "
+        "whose gradient is not all-reduced. On each rank, the compiled run agrees with the eager "
+        "run."
+    ),
     Obstacle.ON_SOME_RANKS: "Only some ranks have {name}, and they exchange no activations, so "
     "nothing shows that they train one model.",
     Obstacle.REDUCTION_UNKNOWN: "The ranks do not share one gradient for {name}, and negating one "
@@ -174,26 +185,34 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Obstacle.EAGER_FAILED: lambda failure: (
         f"Without compile, {failure.who} {what_happened(failure)}."
     ),
-    Obstacle.EAGER_RUN_COMPILED: "The eager run ran a compiled graph, so it is no baseline.",
+    Obstacle.EAGER_RUN_COMPILED: (
+        "The eager run ran a compiled graph, so it cannot serve as the baseline."
+    ),
     Obstacle.EAGER_RUN_SHORT: "The run without compile recorded fewer steps.",
     Obstacle.NO_GRADIENTS: "The gradients are zero or None, so there is nothing to compare.",
     Obstacle.NO_LOSS: "For some batch, no rank gave job.record a loss.",
     Obstacle.SWAMPED: swamped,
     Note.REDUCED_DEPTH: "On a CPU, {model} has its real width and {real.cpu_blocks} of its "
     "{real.blocks} blocks: {millions:.0f}M parameters.",
-    Note.RANDOM_MODEL: "The model draws random numbers, so losses and gradients were compared with "
-    "the run without compile, not with one process: a fault that both runs share shows only if "
-    "replicas differ. Inductor's fallback_random was turned on so that both draw alike, and the "
-    "allowance comes from a calibration with dropout off.",
+    Note.RANDOM_MODEL: (
+        "The model draws random numbers, so losses and gradients were compared with the run "
+        "without compile, not with one process: a fault that both runs share shows only if "
+        "replicas differ. Inductor's fallback_random was turned on so that both runs draw the "
+        "same numbers, and the tolerance was measured with dropout off."
+    ),
     Note.FALLBACK_RANDOM: "Inductor's fallback_random was on, so that both runs draw the same "
     "numbers.",
     Note.DROPOUT_OFF: "The compiled model drew other random numbers than eager, which Inductor may "
     "do. So both runs were repeated with dropout turned off, and dropout is not checked.",
-    Note.WIDER_TOLERANCE: _wider,
-    Note.TF32: "float32 operations were allowed to round to {flags}, so the allowance is that of "
-    "low precision.",
+    Note.WIDER_TOLERANCE: _wider_tolerance,
+    Note.TF32: (
+        "float32 operations were allowed to round to {flags}, so the tolerance for low precision "
+        "was used."
+    ),
     Note.RESTART: _restart,
-    Note.BF16_PARAMETERS: "The calibration computes with bf16 parameters, as the recipe does.",
+    Note.BF16_PARAMETERS: (
+        "The run that measures the tolerance uses bf16 parameters, as the recipe does."
+    ),
     Note.UNCOMPILED_STEPS: lambda rank, steps: f"Rank {rank} ran step {listed(steps)} uncompiled.",
     Note.OVERRIDDEN: "This check sets its own {name}, so {name}={value} has no effect.",
     Note.MODEL_UNUSED: "A script brings its own model, so model has no effect.",
@@ -206,30 +225,41 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Note.XLA: "One process drives {devices} XLA devices, and is compared with one CPU process on "
     "the same global batch. Without compile, each operation runs on its own, on a single device.",
     Note.ENDED_EARLY: "The script ended after {steps} optimizer steps.",
-    Note.STEPS_LEFT_OUT: _PARTED + "Only the steps before it were compared.",
-    Note.WATCHED_LONGER: "To see whether compilation settles, the run as written went on to step "
+    Note.STEPS_LEFT_OUT: _UNEQUAL_BACKWARD_PASSES + "Only the steps before it were compared.",
+    Note.WATCHED_LONGER: "To see whether compilation settles, the compiled run went on to step "
     "{steps}. The numbers of the further steps were not compared.",
     Note.WATCH_CUT_SHORT: "Step {step} did not come within the timeout, with compile or without. "
     "That is after the steps that were asked for, and may be a long evaluation or a hang.",
-    Note.PROJECTED: "Large tensors were compared by their sketches. To keep the runs' weights "
-    "equal, the optimizers got random stand-ins for those gradients, so the loss need not fall.",
-    Note.ONE_UPDATE: "The compiled optimizer computes in 16 bits, and sketched weights cannot be "
-    "set back, so nothing after step {step} was compared.",
-    Note.CUDA_EMULATED: "This was a rehearsal on CPUs over gloo. CUDA kernels and NCCL were not "
-    "tested, and nor was code that asks whether a tensor is on a GPU.",
+    Note.PROJECTED: (
+        "Large tensors were compared by their random projections. To keep the runs' weights "
+        "equal, the optimizers got random substitute gradients for those tensors, so the loss "
+        "need not fall."
+    ),
+    Note.ONE_UPDATE: (
+        "The compiled optimizer computes in 16 bits, and weights that were recorded only as "
+        "random projections cannot be reset to the eager run's values, so nothing after step "
+        "{step} was compared."
+    ),
+    Note.CUDA_EMULATED: (
+        "CUDA was emulated on the CPU, and the ranks communicated over gloo. CUDA kernels and "
+        "NCCL were not tested, and nor was code that asks whether a tensor is on a GPU."
+    ),
     Note.OWN_RANKS: "The script starts its own ranks, so it was run as with --command, and the "
     "world size is its own.",
     Note.REPLICAS_NOT_CHECKED: lambda names: (
         f"The ranks exchange activations, and nothing describes how they divide {some(names)}. "
-        f"Each rank was compared with itself uncompiled, and replicas were not checked."
+        f"Each rank was compared with the same rank of the eager run, and replicas were not "
+        f"checked."
     ),
     Obstacle.NEEDS_GPU: lambda what, failure: (
-        f"A rehearsal on CPUs cannot run {what}{f' ({failure.where})' if failure.where else ''}: "
-        f"{error_line(failure)}."
+        f"With CUDA emulated on the CPU, the check cannot run "
+        f"{what}{f' ({failure.where})' if failure.where else ''}: {error_line(failure)}."
     ),
     Note.NOT_INSPECTED: "The script fails under the hooks that look for warnings, so most kinds of "
     "warning were not looked for.",
-    Note.LIMIT_ELSEWHERE: lambda found: f"Outside the model's training pass, {_limit(found)}.",
+    Note.LIMIT_ELSEWHERE: lambda found: (
+        f"Outside the model's training pass, {_recompile_limit_hit(found)}."
+    ),
     CheckpointFault.KEYS: _wrong_keys,
     CheckpointFault.SHAPE: "does not load into the plain model: {name} has shape {have} "
     "instead of {want}",
@@ -238,26 +268,29 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
 
 
 def sentence(remark: Remark) -> str:
+    """Write the sentence for an obstacle, a note or a fault in a checkpoint."""
     found = SENTENCES[remark.kind]
     return found.format(**remark.facts) if isinstance(found, str) else found(**remark.facts)
 
 
 def reason(decision: Decision, evidence: Evidence, timeout: float) -> str:
-    too, ranks = decision.without_compile_too, evidence.compiled_run.ranks
+    """Explain why the check reached its verdict."""
+    without_compile_too, ranks = decision.without_compile_too, evidence.compiled_run.ranks
     if decision.obstacle:
         return sentence(decision.obstacle)
     if decision.culprit:
-        return _mismatch(decision.culprit, too, evidence)
+        return _mismatch(decision.culprit, without_compile_too, evidence)
     if decision.verdict == "timeout":
         running = [f.rank for f in decision.failures if f.state == "running"]
         stuck = [rank for rank in running if rank != LAUNCHER_RANK]
-        when = {True: ", already without compile", False: ", in the run with compile", None: ""}[
-            too
-        ]
+        when = ""
+        if without_compile_too is not None:
+            when = ", even without compile" if without_compile_too else ", in the run with compile"
         where = f"on {_ranks(stuck)}" if stuck else "in the launcher"
         return f"Time ran out after {timeout:g} s {where}{when}."
     if decision.verdict == "error":
-        first, context = decision.failures[0], "With or without" if too else "Only with"
+        first = decision.failures[0]
+        context = "With or without" if without_compile_too else "Only with"
         return f"{context} compile, {first.who} {what_happened(first)}."
     if eager := decision.eager_ranks:
         if ranks[eager[0]].gave_up:
@@ -266,29 +299,32 @@ def reason(decision: Decision, evidence: Evidence, timeout: float) -> str:
             return f"No compiled graph ran in the training steps. {sentence(evidence.obstacle)}"
         return f"The numbers agree, but {_nothing_compiled(ranks, eager)}."
     kinds = {row.kind for row in evidence.comparisons}
+    replicas = "replicas agree, " if "replica" in kinds else ""
     return (
         f"{'Losses, gradients' if 'loss' in kinds else 'Gradients'} and updates agree with "
         f"{'one process' if evidence.has_reference else 'the run without compile'} in every step, "
-        f"{'replicas agree, ' * ('replica' in kinds)}and compiled code ran on every rank."
+        f"{replicas}and compiled code ran on every rank."
     )
 
 
 def _nothing_compiled(ranks: Sequence[RankFacts], eager: list[int]) -> str:
-    helpers = any(ranks[rank].graphs for rank in eager)
-    what = "no graph that holds the model's parameters" if helpers else "no compiled graph"
+    ran_other_graphs = any(ranks[rank].graphs for rank in eager)
+    what = "no graph that holds the model's parameters" if ran_other_graphs else "no compiled graph"
     return f"{what} ran in the training steps on {_ranks(eager)}"
 
 
 def not_compiled(ranks: Sequence[RankFacts], eager: list[int]) -> str:
-    """`eager` lists the ranks that trained without compiled code."""
+    """Explain why the ranks that are listed in `eager` trained without compiled code."""
     if not (gave_up := ranks[eager[0]].gave_up):
         return f"{_nothing_compiled(ranks, eager).capitalize()}."
     if gave_up.limit:
-        return f"Compile gave up on {_ranks(eager)}: {_limit(gave_up)}. The rest runs eagerly."
+        hit = _recompile_limit_hit(gave_up)
+        return f"Compile gave up on {_ranks(eager)}: {hit}. The rest runs eagerly."
     return f"The model ran compiled at first, and eagerly from step {gave_up.step} on."
 
 
 def finding(row: Comparison) -> str:
+    """Describe one failed comparison in a sentence."""
     return f"At step {row.step} on rank {row.rank}, {_finding(row)}."
 
 
@@ -311,7 +347,8 @@ def _mismatch(culprit: Comparison, without_compile_too: bool | None, evidence: E
     losses = [
         facts.losses[culprit.step - 1 : culprit.step] for facts in evidence.compiled_run.ranks
     ]
-    # Rank 0's loss is right, so the others have not just computed the same wrong thing.
+    # Rank 0's loss is correct here. If every rank has that same loss, the others probably read rank
+    # 0's batch.
     if culprit.kind == "loss" and culprit.rank > 0 and all(loss == losses[0] for loss in losses):
         clauses.append("every rank has the same loss, as if from the same batch")
     ending = {
@@ -319,6 +356,6 @@ def _mismatch(culprit: Comparison, without_compile_too: bool | None, evidence: E
         False: "it is right without compile"
         if evidence.has_reference
         else "it happens only with compile",
-        None: "there is no sound run without compile to set beside it",
+        None: "there is no usable eager run to show whether compile causes it",
     }[without_compile_too]
     return f"At step {culprit.step} on rank {culprit.rank}, {', and '.join(clauses)}; {ending}."

@@ -63,9 +63,9 @@ def _in_load(prefix: str, where: str, name: str, **facts: int) -> tuple[str, str
 
 def _in_copy(prefix: str, where: str, **facts: int) -> tuple[str, str]:
     return (
-        f"A copy of the model, such as an EMA, never gets {count(facts['count'], 'parameter')}, "
-        f"because only one side's names have the prefix {prefix} (at {where}). Without the prefix "
-        f"it follows the training.",
+        f"A copy of the model, such as an EMA, never receives updates for "
+        f"{count(facts['count'], 'parameter')}, because only one side's names have the prefix "
+        f"{prefix} (at {where}). Without the prefix, the copy is updated as the model trains.",
         f"Update the copy from the plain model, or pair the two with zip(parameters()), or "
         f"{_IN_PLACE}.",
     )
@@ -91,6 +91,7 @@ _KINDS: dict[object, tuple[Callable[..., tuple[str, str]], str]] = {
 
 
 def warning(remark: Remark) -> CheckWarning:
-    words, entry = _KINDS[remark.kind]
-    message, fix = words(**remark.facts)
+    """Build a warning, with its fix and its troubleshooting link, from its kind and facts."""
+    describe, entry = _KINDS[remark.kind]
+    message, fix = describe(**remark.facts)
     return CheckWarning(WarningKind(remark.kind), message, fix, f"{TROUBLESHOOTING}#{entry}")

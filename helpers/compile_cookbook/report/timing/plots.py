@@ -25,7 +25,7 @@ def _box(left: float, right: float, top: float, height: float, paint: str) -> st
 def _frame(
     timing: TimingData, least: float, most: float, caption: str
 ) -> tuple[Callable[[float], float], list[str]]:
-    """The scale, and the names, ticks and caption."""
+    """Return a function from a value to its x position, and the SVG for the axes and labels."""
     rough = (most - least) / 6
     unit = 10 ** math.floor(math.log10(rough))
     tick = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough)
@@ -44,6 +44,7 @@ def _frame(
 
 
 def boxes(timing: TimingData, link: str) -> str:
+    """Draw a box plot of each variant's speed, relative to the first variant."""
     speeds = [timing.speed(variant.name, link) for variant in timing.variants]
     caption = f"speed over {timing.variants[0].name}: median, quartiles and range"
     x, parts = _frame(timing, min(map(min, speeds)) - 0.03, max(map(max, speeds)) + 0.03, caption)
@@ -57,6 +58,7 @@ def boxes(timing: TimingData, link: str) -> str:
 
 
 def timeline(timing: TimingData, link: str) -> str:
+    """Draw when each variant computes and communicates during one profiled step."""
     traces = [variant.on(link).trace for variant in timing.variants]
     if not (end := max((span.end for trace in traces for span in trace), default=0)):
         return ""

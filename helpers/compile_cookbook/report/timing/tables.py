@@ -8,7 +8,7 @@ from ...core.formats.timings import UNSHAPED, TimingData, Variant, spread
 def link_title(timing: TimingData, link: str) -> str:
     if link != UNSHAPED:
         return f"An emulated {link} link, on CPUs"
-    return "Unshaped loopback, on CPUs" if timing.device == "cpu" else "The GPUs' own link"
+    return ("Unshaped loopback, on CPUs") if timing.device == "cpu" else "The GPUs' own link"
 
 
 def setup(timing: TimingData) -> str:
@@ -26,7 +26,7 @@ def communication(timing: TimingData, link: str) -> str:
 
 
 def speeds(timing: TimingData, link: str) -> list[list[str]]:
-    """A table, its header first."""
+    """Return the table of speeds. Its first row is the header."""
     rows = [["Variant", f"Speed over {timing.variants[0].name}", "Step", "Overlapped"]]
     for variant in timing.variants:
         on_link = variant.on(link)
@@ -38,6 +38,8 @@ def speeds(timing: TimingData, link: str) -> list[list[str]]:
 
 
 def costs(timing: TimingData) -> list[list[str]]:
+    """Return the table of compile times and peak memory. Its first row is the header."""
+
     def row(variant: Variant) -> list[str]:
         cold = "" if variant.cold_seconds is None else f"{variant.cold_seconds:.1f} s"
         warm, peak = f"{variant.warm_seconds:.1f} s", f"{variant.peak_bytes / 2**20:,.0f} MiB"
