@@ -1,22 +1,44 @@
-"""How long `compile-cookbook check` takes beside two plain torchrun launches of the same steps."""
+"""How long `compile-cookbook check` takes beside two plain torchrun launches of the same job."""
 
 import argparse
+import subprocess
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from common import publish
-from speed import BIN, call, interleave, two_launches
+from speed import BIN, interleave, two_launches
 
-STEPS = "5"  # As plain_job.py takes.
+PLAIN_JOB = Path(__file__).with_name("plain_job.py")
+MANY_TENSORS = Path(__file__).parents[1] / "tests" / "cases" / "many_tensors.py"
+STEPS = "--steps=5"  # As many as plain_job.py takes.
+# Each case has the options of the check, the script with its arguments, and the expected verdict.
+CASES: dict[str, tuple[list[str], list[str | Path], str]] = {
+    "quick": ([STEPS, "--quick"], [PLAIN_JOB, "{rendezvous}"], "pass"),
+    "passing": ([STEPS], [PLAIN_JOB, "{rendezvous}"], "pass"),
+    "failing": ([STEPS], [PLAIN_JOB, "{rendezvous}", "--fault"], "mismatch"),
+    "3000_tensors": (["--world-size=1"], [MANY_TENSORS, "3000", "--short"], "pass"),
+}
 
 
-def check() -> None:
+def check(options: list[str], job: list[str | Path], verdict: str) -> None:
     with tempfile.TemporaryDirectory() as directory:
-        script = Path(__file__).with_name("plain_job.py")
-        call([BIN / "compile-cookbook", "check", "--steps", STEPS, script, f"{directory}/ranks"])
+        words = [str(word).format(rendezvous=f"{directory}/ranks") for word in job]
+        command = [str(BIN / "compile-cookbook"), "check", *options, *words]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
+    if not done.stdout.partition("\n")[0].endswith(f": {verdict}"):
+        sys.exit(f"The verdict should be {verdict}:\n{done.stdout}{done.stderr}")
+
+
+def measure(name: str, rounds: int) -> dict[str, object]:
+    options, job, verdict = CASES[name]
+    launches = partial(two_launches, job, ranks=1 if "--world-size=1" in options else 2)
+    return interleave(partial(check, options, job, verdict), launches, rounds)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    publish("script_check", interleave(check, two_launches, parser.parse_args().rounds))
+    rounds = parser.parse_args().rounds
+    publish("script_check", {name: measure(name, rounds) for name in CASES})

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from common import publish, spread, train
 from compile_cookbook import Cookbook
 
 BIN = Path(sys.executable).parent
+PLAIN_JOB = (str(Path(__file__).with_name("plain_job.py")), "{rendezvous}")
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -27,14 +28,14 @@ def call(command: list[str | Path], **environment: str) -> None:
         sys.exit(f"{command} failed:\n{(done.stdout + done.stderr).decode()}")
 
 
-def two_launches() -> None:
+def two_launches(job: Sequence[str | Path] = PLAIN_JOB, ranks: int = 2) -> None:
     for _ in range(2):
         with tempfile.TemporaryDirectory() as directory:
             # Both rendezvous go through files, since torchrun's store listens on every interface.
-            command: list[str | Path] = [BIN / "torchrun", "--nproc-per-node=2"]
+            command: list[str | Path] = [BIN / "torchrun", f"--nproc-per-node={ranks}"]
             command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
             command += [f"--rdzv-endpoint={directory}/agents", "--local-addr=127.0.0.1"]
-            command += [Path(__file__).with_name("plain_job.py"), f"{directory}/ranks"]
+            command += [str(word).format(rendezvous=f"{directory}/ranks") for word in job]
             call(command, GLOO_SOCKET_IFNAME="lo", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
 
 

@@ -40,7 +40,7 @@ def users_line(text: str, *, innermost_first: bool = False) -> str | None:
 def portable(text: str) -> str:
     """Shorten the paths in `text` to forms such as `torch/nn/module.py`, `train.py` or `<cell>`."""
     prefixes = {
-        str(Path(__file__).parents[2]): "",
+        str(Path(__file__).parents[3]): "",
         sysconfig.get_path("purelib"): "",
         sysconfig.get_path("stdlib"): "",
         os.getcwd(): "",
