@@ -161,3 +161,16 @@ def test_a_failing_recipe_computes_its_reference_once(tmp_path):
     result = training.check(before_step=double, settings={"model": training.tiny(Counting)})
     assert (result.verdict, result.without_compile_too) == ("mismatch", True)
     assert len((tmp_path / "passes").read_text()) == result.steps * result.world_size
+
+
+def test_a_job_that_fails_only_in_eager_mode_is_not_judged(tmp_path):
+    forward = "if not torch.compiler.is_compiling():\n    raise MemoryError"
+    result = user_scripts.check(user_scripts.write(tmp_path, forward=forward))
+    assert (result.verdict, statuses(result)["job_runs"]) == ("inconclusive", "unknown")
+
+
+def test_a_copy_that_could_not_be_judged_is_not_ok(tmp_path):
+    wrap = "ema = __import__('copy').deepcopy(net)\nmodel = fast(net)"
+    loop = user_scripts.DEFAULTS["loop"] + "\ndict(model.named_parameters())['_orig_mod.last.bias']"
+    result = user_scripts.check(user_scripts.write(tmp_path, wrap=wrap, loop=loop), world_size=1)
+    assert (result.verdict, statuses(result)["loads_and_copies"]) == ("pass", "skipped")

@@ -139,7 +139,7 @@ def test_a_rank_that_raises_tells_its_own_story():
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank 1 was killed by SIGKILL"),
         (lambda: ctypes.string_at(0), "rank 1 was killed by Segmentation fault"),
         (lambda: os._exit(3), "rank 1 exited with status 3"),
-        (lambda: os._exit(0), "rank 1 exited before"),
+        (lambda: os._exit(0), "rank 1 exited with status 0"),
         (lambda: sys.exit(0), "rank 1 raised SystemExit"),
     ],
     ids=["SIGKILL", "segfault", "exit 3", "exit 0", "sys.exit"],

@@ -9,8 +9,6 @@ import pytest
 from compile_cookbook.launch.protocol import hash_seed
 from user_scripts import check, write
 
-PREAMBLE = "import os\n{}\n"
-
 
 def test_ranks_are_forked_and_differ_in_their_hashes(tmp_path):
     seed = "torch.manual_seed(0)\nprint('facts:', 'sympy' in loaded, hash('rank'))"
@@ -42,11 +40,16 @@ def test_a_forked_rank_sees_its_peers_files_and_can_start_processes(tmp_path, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "verdict"), [("TORCH_COMPILE_DISABLE", "not_compiled"), ("UNRELATED", "pass")]
+    ("imports", "name", "verdict"),
+    [
+        ("os", "TORCH_COMPILE_DISABLE", "not_compiled"),
+        ("os, torch", "TORCH_COMPILE_DISABLE", "not_compiled"),
+        ("os", "UNRELATED", "pass"),
+    ],
 )
-def test_a_variable_that_is_set_before_torch_is_imported_takes_effect(name, verdict, tmp_path):
+def test_a_variable_that_the_script_sets_takes_effect(imports, name, verdict, tmp_path):
     script = write(tmp_path)
-    script.write_text(PREAMBLE.format(f"os.environ['{name}'] = '1'") + script.read_text())
+    script.write_text(f"import {imports}\nos.environ['{name}'] = '1'\n{script.read_text()}")
     assert check(script).verdict == verdict
 
 

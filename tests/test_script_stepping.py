@@ -80,6 +80,11 @@ ONLY_ON_RANK_0 = {
         "inconclusive",
         "some ranks",
     ),
+    "that steps twice as often": (
+        {"optimizer": EXTRA, "loop": STEP + 2 * TRAINS_IT + "time.sleep(0.2 * (rank == 0))"},
+        "inconclusive",
+        "some ranks",
+    ),
     "and no other": (
         {"wrap": "model = fast(net)", "loop": SENDS_ITS_GRADIENTS},
         "inconclusive",

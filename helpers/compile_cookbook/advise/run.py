@@ -31,7 +31,7 @@ def _with_times(row: Row, run: Recording) -> Row:
     ranks: list[Times] = run.times
     if run.failures or not all(times.first_step for times in ranks):
         why = run.failures[0].summary.partition("\n")[0] if run.failures else "it took no step"
-        warning = f"A longer run than the check's stopped, with or without compile to blame: {why}"
+        warning = f"The timed run, which is longer, failed. Compile may not be the cause: {why}"
         return replace(row, not_timed=f"its run stopped: {why}", warnings=[*row.warnings, warning])
     compiled, eager = (
         list(map(max, zip(*(getattr(times, side) for times in ranks), strict=False)))

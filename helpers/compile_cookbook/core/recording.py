@@ -32,7 +32,7 @@ class Event(StrEnum):
     # gradients.
     PROJECTED = auto()
     STARTS_RANKS = auto()
-    SETS_VARIABLES = auto()  # A forked script set environment variables before it imported torch.
+    SETS_VARIABLES = auto()  # The script set environment variables too late for them to work.
     KEEPS_A_COPY = auto()  # A recipe has a second set of the model's parameters, such as an EMA.
 
 
@@ -170,3 +170,5 @@ class Recording:
     logs: dict[str, str] = field(default_factory=dict)  # Each key names the run and the rank.
     # The last output of each rank of a script that ended, without an error, before its first step.
     ended_early: list[Failure] = field(default_factory=list)
+    # The compiler's environment variables that a script set after the check had imported Dynamo.
+    late_variables: dict[str, str] = field(default_factory=dict)

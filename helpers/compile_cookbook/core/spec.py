@@ -37,6 +37,7 @@ class RunSpec:
     follows: RunSpec | None = None
     changes: tuple[RankChange, ...] = ()
     new_interpreters: bool = False  # Otherwise the ranks are forked, wherever that is safe.
+    variables: tuple[tuple[str, str], ...] = ()  # These are set before a rank imports torch.
     repetition: int = 0  # Set this to make an otherwise equal run a second time.
 
     def get(self, kind: type[Change]) -> Change | None:

@@ -33,6 +33,7 @@ RecordKind = Literal[
     "progress",
     "sites",
     "times",
+    "variables",
 ]
 
 
@@ -178,6 +179,7 @@ class Store:
             checkpoints=latest("checkpoint", None),
             compile_sites=latest("sites", CompileSites()),
             times=latest("times", Times()),
+            late_variables=self.get("variables", 0, [0]) or {},
         )
 
     def _steps(self, rank: int, numbers: range) -> list[Step]:

@@ -14,13 +14,13 @@ from typing import Any
 from torch.distributed.algorithms.join import Join
 
 from ..core import patches
-from ..launch.in_rank.main import count_as_finished, count_as_running, finish
+from ..launch.in_rank.main import count_as_finished, count_as_running, finish, finish_all_ranks
 from ..launch.in_rank.worker import own_rank, own_world_size
 from .compilation import CompilationWatcher
 from .hooks import OptimizerHooks
 from .rank import Rank
 
-_LEAST_SECONDS_FOR_A_FIRST_STEP = 10.0
+_LEAST_SECONDS_TO_WAIT = 10.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Stopper:
         self._compilation = CompilationWatcher(rank.recorder)
         self._steps, self._watch_until = steps, watch_until
         self._started = self._last_step = time.monotonic()
-        self._longest_step = 0.0
+        self._longest_step, self._has_waited_in_vain = 0.0, False
         patches.around(Join, "__exit__", patches.Layer.OBSERVER)(self._leave_join)
 
     def after_step(self, hooks: OptimizerHooks) -> None:
@@ -68,9 +68,7 @@ class Stopper:
         count_as_finished()
         peers = self._peers(own)
         if not any(peer.wants_to_go_on for peer in peers.values()):
-            # A peer that went on for this rank's sake is now waiting for it in a collective.
-            for number in (number for number, peer in peers.items() if not peer.has_ended):
-                count_as_finished(number)
+            finish_all_ranks()  # A peer may be waiting for this rank in a collective.
             finish()
         count_as_running()
         recorder.keeps_tensors &= any(peer.wants_to_record for peer in peers.values())
@@ -84,18 +82,20 @@ class Stopper:
     def _peers(self, own: _Progress) -> dict[int, _Progress]:
         """Wait until every other rank has got as far as this one, and return the progress of each.
 
-        A rank without an optimizer never reports, so the wait for a first report has a time limit.
+        The wait has a time limit. A rank without an optimizer never reports, and one whose
+        optimizers step at another rate may be waiting for this rank in a collective.
         """
         if not self._recorder.keeps_tensors and own.wants_to_go_on:
             return {}
         now, store = time.monotonic(), self._recorder.store
-        give_up_at = now + max(_LEAST_SECONDS_FOR_A_FIRST_STEP, 3 * (now - self._started))
+        patience = max(_LEAST_SECONDS_TO_WAIT, 3 * (now - self._started))
+        give_up_at = now + (3 * self._longest_step if self._has_waited_in_vain else patience)
         numbers = [number for number in range(own_world_size()) if number != own_rank()]
         while True:
             peers = {number: store.get("progress", number, [0]) for number in numbers}
-            reports = [peer for peer in peers.values() if peer]
-            all_have_reported = len(reports) == len(peers) or time.monotonic() > give_up_at
-            if all_have_reported and all(peer.has_caught_up_with(own) for peer in reports):
+            have_caught_up = all(peer and peer.has_caught_up_with(own) for peer in peers.values())
+            if have_caught_up or time.monotonic() > give_up_at:
+                self._has_waited_in_vain |= not have_caught_up
                 return {number: peer or _Progress() for number, peer in peers.items()}
             time.sleep(0.005)
 

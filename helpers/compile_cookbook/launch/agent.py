@@ -131,6 +131,8 @@ class Agent:
                 start(self, directory, request)
         finally:
             _end_all_descendants()
+        if is_second and not any(map(directory.has, ("ending", "outcome", "stop"))):
+            raise RuntimeError("The second agent's ranks ended before the launch did.")
         if is_second:
             directory.put("second_agent_done", None)
         # A process asked to stop, and the child that watched the launch ended without a report.

@@ -88,7 +88,7 @@ class Running:
             outcome.launcher_log = _read_log(directory.launcher.file("log", 0))
         outcome.logs = [_read_log(directory.file("log", rank)) for rank in ranks]
         outcome.failures = [_portable(failure) for failure in outcome.failures]
-        if not (outcome.failures or directory.has("stop")):
+        if not (outcome.failures or self._request.layer):  # A script in a sandbox returns nothing.
             outcome.values = [cloudpickle.loads(directory.get("value", rank)) for rank in ranks]
         return outcome
 

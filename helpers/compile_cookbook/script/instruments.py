@@ -1,5 +1,7 @@
 """Installing the instruments in a rank of a script, once that rank has imported torch."""
 
+import os
+import re
 from collections.abc import Callable
 
 import torch
@@ -12,9 +14,12 @@ from ..instrument.compiler.fx_graph import CompiledGraph
 from ..instrument.hooks import OptimizerHooks
 from ..instrument.inspection.parameters import mark_empty_tensors
 from ..instrument.rank import Rank
-from ..instrument.recorder import Recorder
+from ..instrument.recorder import OpenStep, Recorder
 from ..instrument.stopping import Stopper
 from .instructions import RunInstructions
+
+# The folders of the caches are read each time that they are needed.
+_READ_AT_IMPORT = re.compile(r"(TORCH_?DYNAMO|TORCH_?INDUCTOR|TORCH_COMPILE)_\w+(?<!_DIR)")
 
 
 def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
@@ -39,6 +44,25 @@ def _watch_float32_regions(recorder: Recorder) -> Callable[[], None]:
     return before_backward
 
 
+def _require_unchanged_compiler_variables(
+    instructions: RunInstructions, recorder: Recorder
+) -> None:
+    """Dynamo and Inductor read their variables when they are imported, which we have done already.
+
+    In a plain launch that happens later, so a script can set them after `import torch`. If it
+    does, the run ends, and the check starts it again with those variables set from the start.
+    """
+    before = dict(os.environ)
+
+    def look(step: OpenStep) -> None:
+        changed = {name: value for name, value in os.environ.items() if before.get(name) != value}
+        if late := {name: changed[name] for name in filter(_READ_AT_IMPORT.fullmatch, changed)}:
+            recorder.store.put("variables", 0, 0, late)
+            instructions.end_run(Event.SETS_VARIABLES)
+
+    recorder.on_begin.append(look)
+
+
 def install_instruments(
     instructions: RunInstructions, is_rank: Callable[[], bool] = lambda: True
 ) -> tuple[Rank, Callable[[], None]]:
@@ -56,6 +80,8 @@ def install_instruments(
     rank.apply_changes()
     if not rank.is_recorded:
         return rank, lambda: None
+    if not (instructions.spec.follows or instructions.spec.variables):
+        _require_unchanged_compiler_variables(instructions, rank.recorder)
     mark_empty_tensors()
     watch_until = instructions.deadline - 0.2 * settings.timeout
     stopper = Stopper(rank, steps=settings.steps, watch_until=watch_until)

@@ -52,6 +52,7 @@ def _command(instructions: RunInstructions) -> Command:
     environment |= {"PATH": search_path(), "PYTHONUNBUFFERED": "1"}
     if instructions.request.emulates_cuda:
         environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment |= instructions.spec.variables
     environment.pop(PARENT, None)
     return Command(instructions.request.argv, os.getcwd(), environment)
 

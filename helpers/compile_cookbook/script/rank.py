@@ -56,6 +56,7 @@ def run_on_rank(instructions: RunInstructions) -> None:
 
     adapters.install(layer.directory, layer.stop, copies_mapped_files=layer.copies_mapped_files)
     os.environ |= instructions.variables(os.environ) | {PARENT: "alone"}
+    os.environ |= instructions.spec.variables
     when_imported("torch", instrument)
     seed_script(own_rank())
     if is_forked:

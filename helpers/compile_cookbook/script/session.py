@@ -66,7 +66,8 @@ class Session:
         """Make the run, and adjust `spec` and repeat until the script is started correctly."""
         events = self.runs.get(spec).events
         if Event.SETS_VARIABLES in events:
-            adjusted = replace(spec, new_interpreters=True)
+            variables = tuple(sorted(self.runs.get(spec).late_variables.items()))
+            adjusted = replace(spec, new_interpreters=True, variables=variables)
         elif Event.STARTS_RANKS in events and spec.world_size is not None:
             adjusted = replace(spec, world_size=None)
         # The script took an optimizer step of its own before it started its ranks.

@@ -50,7 +50,8 @@ class Loop:
         """
         for name in ("accumulate", "restart_world_size", "stages_per_rank"):
             value = getattr(self, name)
-            if value is not None and not (type(value) is int and value > 0):
+            is_left_out = value is None and name == "restart_world_size"
+            if not is_left_out and not (type(value) is int and value > 0):
                 raise UsageError(f"{name} must be a whole number, 1 or more, not {value!r}.")
         if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
             raise UsageError(f"clip_norm must be above 0, or None, not {self.clip_norm!r}.")

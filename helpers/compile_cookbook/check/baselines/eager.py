@@ -53,7 +53,7 @@ class EagerBaseline:
 
 def _aligned(check: Check, compiled: Recording, eager: Recording) -> Pair:
     if compiled.failures or eager.failures:
-        return Pair(check, compiled, eager)
+        return Pair(check, compiled, eager, steps=[0] * len(compiled.ranks))
     aligned = judge.align(compiled, eager)
     pair = Pair(check, compiled, eager, steps=[aligned.steps] * len(eager.ranks))
     if aligned.remark and isinstance(aligned.remark.kind, Note):

@@ -19,8 +19,17 @@ def ask(compared: Compared) -> Answer:
     plain = None
     if warnings.names_in_doubt(eager):
         plain = check.runs.get(check.eager_again("with plain names", Inspect(plain_names=True)))
+    found = list(warnings.prefixes(eager, plain))
+    if plain and plain.failures and not found:
+        names = eager.inspections[0].names
+        return Answer(
+            question,
+            skipped=f"The job met the prefix {names.prefix} at {names.where}, and a load or a copy "
+            f"of the weights had no effect. The check cannot tell whether the prefix is to blame, "
+            f"because the job fails when the prefix is hidden from it. Look at that line yourself.",
+        )
     return Answer(
         question,
         "No load or copy of the weights missed a parameter because of a wrapper's prefix.",
-        warnings=list(warnings.prefixes(eager, plain)),
+        warnings=found,
     )

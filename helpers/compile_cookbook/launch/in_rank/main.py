@@ -29,18 +29,24 @@ def report_status(text: str) -> None:
         write_atomic(_status_file, text.encode())
 
 
-def count_as_finished(rank: int | None = None) -> None:
-    """Report that this rank, or `rank`, has returned None. A launch ends once all ranks have."""
+def count_as_finished() -> None:
+    """Report that this rank has returned None. A launch ends once all ranks have."""
     assert _place is not None
     with suppress(ValueError):  # Only the main thread may set a handler.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    _place[0].put("value", cloudpickle.dumps(None), _place[1] if rank is None else rank)
+    _place[0].put("value", cloudpickle.dumps(None), _place[1])
 
 
 def count_as_running() -> None:
     """Undo `count_as_finished` for this rank."""
     assert _place is not None
     _place[0].file("value", _place[1]).unlink(missing_ok=True)
+
+
+def finish_all_ranks() -> None:
+    """End the launch as a success, wherever the other ranks stand."""
+    assert _place is not None
+    _place[0].put("finished", None)
 
 
 def finish(*, leave: bool = False) -> NoReturn:

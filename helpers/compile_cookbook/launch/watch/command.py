@@ -68,6 +68,8 @@ class CommandLaunch(Watched):
 
     def _was_stopped_by_the_check(self) -> bool:
         """Return whether all ranks are done, and the check itself stopped at least one."""
+        if self.directory.has("finished"):
+            return True
         ranks = range(self.world_size)
         return any(self.directory.has("value", r) for r in ranks) and all(map(self._is_done, ranks))
 

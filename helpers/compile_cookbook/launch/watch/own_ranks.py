@@ -18,7 +18,8 @@ class OwnLaunch(Watched):
         return [rank for rank in self._with_file("exit") if not self.directory.has("value", rank)]
 
     def has_ended(self) -> bool:
-        return len(self._with_file("value")) == self.world_size
+        all_have_returned = len(self._with_file("value")) == self.world_size
+        return all_have_returned or self.directory.has("finished")
 
     def seconds_of_grace(self) -> float | None:
         """Wait briefly after a failure, since the rank that caused it may not have reported yet."""
