@@ -51,7 +51,7 @@ def targets(directory: Path) -> str:
         chosen = f"{text(recipe)}<br>{text(best(timing, 'eager'))}"
         size = f"`{timing.model}`, batch {timing.batch_size}<br>{timing.communication(link):.2f}"
         rows.append([size, chosen, *cells])
-    names = ("`optimize_ddp=False`", "eager", "the bound")
+    names = ("`optimize_ddp=False`", "eager", "no communication")
     goals = [f"Over {n}<br>target {t:.2f}" for n, t in zip(names, _TARGETS.values(), strict=True)]
     return table(["Model, and all-reduce over compute", "Best settings", *goals], rows)
 

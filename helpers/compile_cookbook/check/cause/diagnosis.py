@@ -54,7 +54,9 @@ def diagnose(compared: Compared) -> Diagnosis:
     )
     only_with_compile = decision.without_compile_too is False and decision.verdict != "timeout"
     may_search = check.cause_search is CauseSearch.FURTHER_RUNS and only_with_compile
-    if not may_search or (fault and not fault.is_compilers_fault):
+    # A page shows many errors on purpose. If one is known by its message, no run would add to that.
+    is_known_error = bool(fault and decision.failures) and not check.is_script
+    if not may_search or is_known_error or (fault and not fault.is_compilers_fault):
         return Diagnosis(decision, fault)
     runs_before = len(check.runs)
     found = search(decision, evidence, fault, _Experiments(compared))

@@ -72,10 +72,10 @@ def _in_copy(prefix: str, where: str, **facts: int) -> tuple[str, str]:
 
 
 def _checkpoint(what: str) -> tuple[str, str]:
+    fix = "Save what get_model_state_dict returns (from torch.distributed.checkpoint.state_dict)"
     return (
         f"The checkpoint {what}.",
-        "Save what torch.distributed.checkpoint.state_dict.get_model_state_dict returns, or "
-        f"{_IN_PLACE}.",
+        f"{fix}, or {_IN_PLACE}." if "_orig_mod" in what else f"{fix}.",
     )
 
 
