@@ -174,3 +174,11 @@ def test_a_copy_that_could_not_be_judged_is_not_ok(tmp_path):
     loop = user_scripts.DEFAULTS["loop"] + "\ndict(model.named_parameters())['_orig_mod.last.bias']"
     result = user_scripts.check(user_scripts.write(tmp_path, wrap=wrap, loop=loop), world_size=1)
     assert (result.verdict, statuses(result)["loads_and_copies"]) == ("pass", "skipped")
+
+
+def test_the_compilers_symbolic_tensors_are_not_taken_for_a_copy():
+    def dynamic(model, job):
+        return DDP(torch.compile(model, backend=job.backend, dynamic=True))
+
+    result = training.check(prepare=dynamic)
+    assert (result.verdict, statuses(result)["loads_and_copies"]) == ("pass", "skipped")

@@ -296,7 +296,7 @@ def _hang(stacks: list[str]) -> Fault | None:
     return SKIPPED_COLLECTIVE if stuck and len(places) > 1 else None
 
 
-def _not_compiled(compiled_run: Recording, rank: int, is_script: bool) -> Fault:
+def _not_compiled(compiled_run: Recording, rank: int, is_script: bool) -> Fault | None:
     """Work out why `rank` trained without compiled code."""
     breaks, gave_up = compiled_run.ranks[rank].breaks, compiled_run.ranks[rank].gave_up
     if gave_up:
@@ -307,6 +307,8 @@ def _not_compiled(compiled_run: Recording, rank: int, is_script: bool) -> Fault:
         return SIDE_EFFECT
     if any(step.conditions.backends for step in compiled_run.steps[-1]):
         return COMPILED_ELSEWHERE
+    if breaks and not (is_script or compiled_run.ranks[rank].uses_ddp):
+        return None  # The fix below is about DDP, and only a script also gets its own stack's.
     fault, seen = NO_FRAME if breaks else NEVER_COMPILED, compiled_run.compilations[rank]
     if not (is_script and (page := page_for(seen.stack))):
         return fault

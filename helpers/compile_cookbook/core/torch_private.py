@@ -54,6 +54,12 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def is_fake(tensor: Tensor) -> bool:
+    from torch._subclasses import fake_tensor
+
+    return fake_tensor.is_fake(tensor) or not all(type(size) is int for size in tensor.shape)
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 

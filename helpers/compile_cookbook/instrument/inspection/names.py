@@ -58,6 +58,8 @@ def copies_of_parameters(
             named = isinstance(key, str) and is_tensor(value) and not value.is_nested
             if not named or models.is_optimized(value) or nn.parameter.is_lazy(value):
                 continue
+            if torch_private.is_fake(value):  # The compiler keeps these, and they have no values.
+                continue
             if (key.rpartition(".")[2], value.shape) in kinds:
                 yield (id(table), key), value
 

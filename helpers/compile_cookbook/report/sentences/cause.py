@@ -74,7 +74,7 @@ def upstream_report(result: ResultData) -> str:
     lines = [
         f"{what} under torch.compile{part}",
         result.reason,
-        f"Command: {shlex.join(result.command or [])}",
+        *([f"Command: {shlex.join(result.command)}"] if result.command else []),
         f"Setup: {versions}; {result.hardware}; {result.dist_backend or 'no process group'}; "
         f"backend {result.backend}; {result.precision}",
         *([f"Model: {result.ranks[0].nesting}"] if result.ranks[0].nesting else []),

@@ -73,10 +73,11 @@ def _in_copy(prefix: str, where: str, **facts: int) -> tuple[str, str]:
 
 def _checkpoint(what: str) -> tuple[str, str]:
     fix = "Save what get_model_state_dict returns (from torch.distributed.checkpoint.state_dict)"
-    return (
-        f"The checkpoint {what}.",
-        f"{fix}, or {_IN_PLACE}." if "_orig_mod" in what else f"{fix}.",
-    )
+    if "_orig_mod" in what:
+        fix += f", or {_IN_PLACE}"
+    elif "not the trained weight" in what:
+        fix = "Save the modules that were trained, after the last step, and keep tied weights equal"
+    return f"The checkpoint {what}.", f"{fix}."
 
 
 _KINDS: dict[object, tuple[Callable[..., tuple[str, str]], str]] = {
