@@ -44,7 +44,7 @@ def test_a_script_that_spawns_its_own_ranks_needs_no_option(tmp_path, marked_env
     assert (status, result.world_size, result.compiled_graphs) == (0, 2, [1, 1]), repr(result)
     assert "starts its own ranks" in repr(result)
     suite = ElementTree.parse(tmp_path / "junit.xml").getroot()
-    assert (suite.get("tests"), suite.get("failures")) == ("1", "0")
+    assert (suite.get("tests"), suite.get("failures")) == (str(1 + len(result.checklist)), "0")
 
 
 SHELL = f"""
@@ -71,7 +71,8 @@ def test_a_shell_script_with_a_fault_and_files_of_its_own(tmp_path, marked_env):
     assert "start-with-different" in result.troubleshooting
     assert result.files.spared == ["out", "vocabulary.txt"] and (tmp_path / "out").is_dir()
     assert (tmp_path / "vocabulary.txt").read_text() == "old"
-    assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
+    failed = ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase[failure]")
+    assert [case.get("name") for case in failed] == ["job.sh", "job.sh: Replicas agree"]
 
 
 @pytest.mark.parametrize(
