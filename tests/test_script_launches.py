@@ -149,8 +149,8 @@ ip netns add node1
 ip link add eth0 type veth peer name eth0 netns node1
 ip address add 192.0.2.1/24 dev eth0; ip -n node1 address add 192.0.2.2/24 dev eth0
 for end in "" "-n node1"; do ip $end link set lo up; ip $end link set eth0 up; done
-# The job can hand its work to the daemon only through a folder that it really writes.
-mkdir /run/queue
+# The job can hand its work to the daemon only through a cache, which it really writes.
+mkdir -p /run/queue/fxgraph
 export GLOO_SOCKET_IFNAME=eth0 QUEUE=/run/queue TRITON_CACHE_DIR=/run/queue
 ip netns exec node1 unshare --uts sh -c 'hostname node1
   until [ -e /run/done ]; do mv $QUEUE/job /run/running && sh /run/running; sleep 0.1; done' \\
