@@ -25,7 +25,7 @@ for name in list(os.environ):  # What the test's own launcher set, for a rank on
     if name.startswith(("RAY_ENABLE_WINDOWS", "TORCHELASTIC", "MASTER")) or name.endswith("RANK"):
         del os.environ[name]
 RAY = """
-from compile_cookbook.launch import ray_usage
+from compile_cookbook.launch.frameworks import ray_usage
 ray_usage.start_api_server_only_for_a_dashboard()
 from ray.scripts.scripts import main
 main()
