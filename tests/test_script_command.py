@@ -47,11 +47,11 @@ def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
     command = [*COMMAND, "--steps", "2", "--json", "new/result.json", "--out", "kept", *arguments]
     done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
     assert done.returncode == 0, done
-    assert b"train.py: pass" in done.stdout and b"no one-process reference" in done.stdout
+    assert b"train.py: pass" in done.stdout and b"only compared with itself" in done.stdout
     result = Result.load(tmp_path / "new/result.json")
     assert (result.steps, result.backend, result.compiled_graphs) == (2, "aot_eager", [1, 1])
     assert Result.load(tmp_path / "kept/check.train.py.json") == result
-    assert result.reason in (tmp_path / "kept/check.train.py.html").read_text()
+    assert result.checklist[1].text in (tmp_path / "kept/check.train.py.html").read_text()
     logs = (sorted(tmp_path.glob(f"kept/logs/*rank{rank}.log")) for rank in range(2))
     runs = [[log.read_text().splitlines()[0] for log in own] for own in logs]
     assert [len(lines) for lines in runs] == [2, 2] and runs[0][0] == runs[0][1] != runs[1][0]

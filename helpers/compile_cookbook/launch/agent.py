@@ -131,9 +131,10 @@ class Agent:
                 start(self, directory, request)
         finally:
             _end_all_descendants()
-        if is_second and not any(map(directory.has, ("ending", "outcome", "stop"))):
-            raise RuntimeError("The second agent's ranks ended before the launch did.")
-        if is_second:
+        # The child failed or was ended. The agent stays, to clean up if the client is killed.
+        if not any(map(directory.has, ("ending", "outcome", "stop"))):
+            directory.put("lost", None)
+        elif is_second:
             directory.put("second_agent_done", None)
         # A process asked to stop, and the child that watched the launch ended without a report.
         # This happens when the sandbox could not be entered.

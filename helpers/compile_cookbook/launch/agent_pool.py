@@ -47,15 +47,18 @@ class AgentProcess:
         self.log.seek(0)
         return self.log.read().decode(errors="replace")[-2000:]
 
+    def end_ranks(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                stop_descendants(psutil.Process(self.process.pid))
+
     @uninterrupted()
     def stop(self) -> None:
         """End the agent and every process that it started.
 
         The agent is killed last, so that it can still clean up if this process dies meanwhile.
         """
-        with suppress(psutil.NoSuchProcess):
-            if self.process.poll() is None:
-                stop_descendants(psutil.Process(self.process.pid))
+        self.end_ranks()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()

@@ -55,12 +55,14 @@ class Running:
         agents: list[AgentProcess],
         directory: LaunchDirectory,
         request: Request,
+        interrupted: list[AgentProcess],
         store: object = None,
     ) -> None:
         # The ranks meet at this TCPStore, so it must stay alive while they run.
         self._store = store
         self._agents, self._directory, self._request = agents, directory, request
         self._deadline = time.monotonic() + request.timeout + _AGENT_GRACE
+        self._interrupted = interrupted  # The launcher ends these agents once it has cleaned up.
         directory.put("request", replace(request, agents=len(agents)))
         for agent in agents:
             agent.send(directory.path, is_second=agent is not agents[0])
@@ -75,8 +77,9 @@ class Running:
         directory, ranks = self._directory, range(self._request.world_size)
         awaited = ["outcome"] if len(self._agents) == 1 else ["outcome", "second_agent_done"]
         if not all(map(directory.has, awaited)):
-            for agent in self._agents:
-                if agent.process.poll() is not None or time.monotonic() > self._deadline:
+            is_lost = directory.has("lost") or time.monotonic() > self._deadline
+            for agent in reversed(self._agents):
+                if is_lost or agent.process.poll() is not None:
                     raise RuntimeError(
                         f"The process that starts the ranks stopped working (exit status "
                         f"{agent.process.returncode}).\n{agent.last_words()}"
@@ -98,7 +101,10 @@ class Running:
                 on_status(self._directory.text("status", 0) or "starting")
                 time.sleep(0.02)
         except BaseException:
-            self.stop()
+            self._interrupted += self._agents
+            with uninterrupted():
+                for agent in self._agents:
+                    agent.end_ranks()
             raise
         for agent in self._agents:
             agent_pool.release(agent)
@@ -130,6 +136,7 @@ class Launcher:
         library: Path | None = None,
     ) -> None:
         self._within, self.library, self._preload = within, library, preload
+        self._interrupted: list[AgentProcess] = []
         self._fork = sys.platform == "linux" and not new_interpreters
         self._use_gpus, self._remote, self._two_hash_seeds = use_gpus, remote, two_hash_seeds
 
@@ -144,7 +151,11 @@ class Launcher:
 
     @uninterrupted()
     def __exit__(self, *_: object) -> None:
+        """An agent is ended last, because it is what cleans up if this process is killed."""
         scratch.remove_with_memory(self.scratch)
+        while self._interrupted:
+            self._interrupted.pop().stop()
+        scratch.remove_with_memory(self.scratch)  # The agent may have written there meanwhile.
 
     def start(
         self,
@@ -166,7 +177,7 @@ class Launcher:
             world_size, store.port, timeout, threads, two_hash_seeds=self._two_hash_seeds, **options
         )
         agents = self._agents(world_size, fork=self._fork and not new_interpreters)
-        return Running(agents, directory, request, store)
+        return Running(agents, directory, request, self._interrupted, store)
 
     def run(
         self,
@@ -194,7 +205,8 @@ class Launcher:
         """
         timeout = deadline - time.time()
         request = Request(0, 0, timeout, 1, deadline=deadline, command=command, layer=layer)
-        return Running(self._agents(1, fork=False), directory, request).wait(on_status)
+        agents = self._agents(1, fork=False)
+        return Running(agents, directory, request, self._interrupted).wait(on_status)
 
     def run_hosted(
         self,
@@ -223,7 +235,7 @@ class Launcher:
             request = replace(request, variables=visible)
         # A framework may count the GPUs as it is imported, before some of them are hidden from it.
         agents = self._agents(1, fork=self._fork and not self._use_gpus)
-        outcome = Running(agents, directory, request).wait(on_status)
+        outcome = Running(agents, directory, request, self._interrupted).wait(on_status)
         outcome.launcher_log = _read_log(launcher_files.file("log", 0))
         outcome.exposed = launcher_files.has("value", 0) and cloudpickle.loads(
             launcher_files.get("value", 0)

@@ -37,16 +37,17 @@ static int prepare(struct launch *launch, const char *name, bool search, char *c
   const char *others = "";
   size_t count = 0;
   bool is_path = !search || strchr(name, '/');
-  if (locate(&launch->place, AT_FDCWD, is_path ? name : NULL, true)) return -1;
-  if (!is_path) launch->place.name = name;
-  if (is_active() && (!is_path || really_exists(launch->place.name)) &&
-      refuses_to_run(name, arguments))
-    return fail(EPERM);
+  /* This comes first, because another thread may free the list when it sets a variable. */
   for (; variables && *variables; variables++)
     if (is_active() && !strncmp(*variables, "LD_PRELOAD=", 11))
       others = *variables + 11;
     else if (!is_active() || strncmp(*variables, LAYER_VARIABLE "=", sizeof LAYER_VARIABLE))
       result[count++] = *variables;
+  if (locate(&launch->place, AT_FDCWD, is_path ? name : NULL, true)) return -1;
+  if (!is_path) launch->place.name = name;
+  if (is_active() && (!is_path || really_exists(launch->place.name)) &&
+      refuses_to_run(name, arguments))
+    return fail(EPERM);
   if (is_active()) {
     const char *ours = strstr(others, settings.library) ? "" : settings.library;
     if (!FORMAT(launch->preload, "LD_PRELOAD=%s%s%s", others, *others && *ours ? ":" : "", ours) ||
