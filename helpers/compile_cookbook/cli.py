@@ -15,6 +15,7 @@ from .commands import check as check_command
 from .commands.status import Status, gravest
 from .core import stacks
 from .core.errors import UsageError
+from .core.formats.results import WarningKind
 from .core.settings import writable_directory
 from .core.system.text import printable
 from .launch.machine import Machine, require_reachable
@@ -176,8 +177,8 @@ _SCRIPT_OPTIONS = [
     click.option(
         "--steps",
         metavar="N",
-        default=str(request.STEPS),
-        help="How many steps of each optimizer to check.",
+        help=f"Stop after this many steps of each optimizer. By default {request.STEPS} are taken, "
+        "and `check` then goes on past the end of an epoch.",
     ),
     click.option(
         "--timeout",
@@ -186,6 +187,13 @@ _SCRIPT_OPTIONS = [
         help="Seconds for each run, start-up and compilation included.",
     ),
     click.option("--strict", is_flag=True, help="Exit with status 1 on any warning."),
+    click.option(
+        "--ignore",
+        metavar="KIND",
+        multiple=True,
+        type=click.Choice([kind.value for kind in WarningKind]),
+        help="Report this kind of warning, but let --strict pass. May be repeated.",
+    ),
     click.option(
         "--allow-network",
         is_flag=True,
@@ -219,13 +227,17 @@ def _takes_a_script(function: Any) -> click.Command:
 def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[str, Any]) -> None:
     """Validate the options, call `run`, print its report, and exit with the matching status."""
     json_file, junit, strict = (parameters.pop(name) for name in ("json_file", "junit", "strict"))
+    ignored = parameters.pop("ignore")
+    refused = {kind for kind in WarningKind if strict and kind not in ignored}
     with _usage_errors():
         asked = request.ScriptRequest.of(**parameters)
         json = check_command.target("--json", json_file, asked.path)
         junit_xml = check_command.target("--junit", junit, asked.path)
         launching.start_agents(asked)
         found = run(asked)
-    status = check_command.report(found, _console(), strict=strict, json=json, junit_xml=junit_xml)
+    status = check_command.report(
+        found, _console(), refused=refused, json=json, junit_xml=junit_xml
+    )
     raise SystemExit(status)
 
 
@@ -239,8 +251,8 @@ def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[st
 def check(**parameters: Any) -> None:
     """Check an unmodified training script, module or command.
 
-    SCRIPT runs as under torchrun, once with compilation off and once as written, and is stopped
-    after its first optimizer steps. If the two differ, it runs a few more times to find out why.
+    SCRIPT runs as under torchrun, once with compilation off and once as written, with its epochs
+    cut short. If the two differ, it runs a few more times to find out why.
     It changes none of your files, and uploads nothing. Downloads still work.
 
     Options go before SCRIPT. Everything after it is the script's own.

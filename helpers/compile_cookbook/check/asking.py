@@ -46,6 +46,7 @@ class Check:
     timeout: float
     is_script: bool = False
     quick: bool = False
+    notes: tuple[Remark, ...] = ()  # These say why the runs are specified as they are.
     cause_search: CauseSearch = CauseSearch.FURTHER_RUNS
     # It can find that a failure comes from the machine or the sandbox, and not from the job.
     blame_surroundings: Callable[[Decision, Evidence], Diagnosis | None] = lambda *_: None
@@ -87,6 +88,8 @@ class Pair:
     steps: Sequence[int] = ()  # How many steps of each rank are compared. Empty if none can be.
     obstacle: Remark | None = None
     notes: Sequence[Remark] = ()
+    # If this is not 0, the steps after this many are left out where they cannot be judged.
+    first_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ class Answer:
     failure: str = ""  # What is wrong, if that is not one of the comparisons.
     comparisons: Sequence[Comparison] = ()
     eager_comparisons: Sequence[Comparison] = ()  # The same comparisons, of the eager run.
+    nudged_comparisons: Sequence[Comparison] = ()  # Those of the runs from nudged weights.
     obstacle: Remark | None = None  # Why there is no answer.
     notes: Sequence[Remark] = ()
     warnings: Sequence[Remark] = ()

@@ -1,13 +1,15 @@
 """The order in which a check asks its questions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ..core.formats.results import Note, Obstacle, Question, Remark
-from ..instrument.changes import DrawLikeEager, NoDropout
+from ..core.formats.results import Question
 from .asking import Answer, Check, Compared, Diagnosis
 from .cause.diagnosis import diagnose
 from .comparison import compare
+from .dropout import with_equal_masks
+from .exercise import with_later_graphs, with_nudged_weights
 from .questions import checkpoint, compiled_code, data_and_updates, loads_and_copies, one_process
+from .questions.matches_baseline import with_coverage
 from .second_opinions import with_second_opinions
 
 # Each of these is asked by default, and is left out by --quick.
@@ -28,28 +30,16 @@ class Findings:
 
 def run_check(check: Check) -> Findings:
     compared = compare(check.baseline.record(check))  # The replicas, and then the baseline.
-    if _drew_other_random_numbers(compared):
-        compared = _compare_without_dropout(check)
-    compared = with_second_opinions(compared)
-    answers = [compiled_code.ask(compared), compared.numbers, compared.replicas]
+    compared = with_equal_masks(compared)
+    if not check.quick:
+        compared = with_later_graphs(compared)
+    main = with_second_opinions(compared)
+    compared = main if check.quick else with_nudged_weights(main)
+    answers = [compiled_code.ask(main), with_coverage(compared), compared.replicas]
 
     for question, ask in _FURTHER_QUESTIONS.items():
         if question is not compared.numbers.question:
             left_out = Answer(question, skipped="A quick check leaves this out.")
-            answers.append(left_out if check.quick else ask(compared))
+            answers.append(left_out if check.quick else ask(main))
 
     return Findings(compared, answers, diagnose(compared))
-
-
-def _drew_other_random_numbers(compared: Compared) -> bool:
-    """Only a script can be run without its dropout. A recipe's baseline knows of its own."""
-    obstacle = compared.evidence.obstacle
-    is_script = compared.pair.check.is_script
-    return is_script and obstacle is not None and obstacle.kind is Obstacle.OTHER_RANDOM_NUMBERS
-
-
-def _compare_without_dropout(check: Check) -> Compared:
-    compiled = check.compiled.changed(NoDropout(), DrawLikeEager(from_the_start=True))
-    check = check.with_compiled(compiled).with_eager(check.eager.changed(NoDropout()))
-    pair = check.baseline.record(check)
-    return compare(replace(pair, notes=[*pair.notes, Remark(Note.DROPOUT_OFF)]))

@@ -27,6 +27,7 @@ class Fault:
     at: Cause | None = None
     # This is False if compile is not to blame, even though the two runs differ.
     is_compilers_fault: bool = True
+    otherwise: "Fault | None" = None  # This one is tried next, if the remedy does not help.
 
 
 def _config_remedy(
@@ -39,8 +40,22 @@ def _config_remedy(
 # Upstream: https://github.com/pytorch/pytorch/issues/161904
 _ZERO_BUBBLE = Fault(
     "this-backward-function-was-compiled-with-non-empty-donated-buffers",
-    "The backward pass runs twice, as under a zero-bubble schedule or retain_graph=True. Compile "
-    "in place and set torch._functorch.config.donated_buffer = False, or use interleaved 1F1B.",
+    "A zero-bubble schedule runs the backward pass twice. Compile in place and set "
+    "torch._functorch.config.donated_buffer = False, or use interleaved 1F1B.",
+)
+# Upstream: https://github.com/pytorch/pytorch/issues/91469
+_DOUBLE_BACKWARD = Fault(
+    "a-gradient-penalty-fails-under-compile",
+    "Compiled code cannot be differentiated twice, which create_graph=True asks for. Compute the "
+    "penalty through the uncompiled module, and keep the compiled one for the rest of the loss.",
+    (CompilerPart.AOT_AUTOGRAD, CompilerChange(eager_for_input_gradients=True)),
+)
+_DONATED_BUFFERS = Fault(
+    "this-backward-function-was-compiled-with-non-empty-donated-buffers",
+    "The compiled backward pass reuses the memory of its saved tensors, so it cannot run with "
+    "retain_graph=True. Turn off donated_buffer before compiling.",
+    _config_remedy(CompilerPart.AOT_AUTOGRAD, "_functorch", "donated_buffer", False),
+    otherwise=_DOUBLE_BACKWARD,
 )
 # Each key is a regular expression that is searched for in the error and its traceback.
 BY_MESSAGE = {
@@ -100,7 +115,9 @@ BY_MESSAGE = {
         "Call parallelize_module before fully_shard.",
     ),
     r"not supported with stage modules that have used torch.compile": _ZERO_BUBBLE,
-    r"compiled with non-empty donated buffers": _ZERO_BUBBLE,
+    r"pipelining/.*compiled with non-empty donated buffers": _ZERO_BUBBLE,
+    r"support double backward|create_graph=True.*non-empty donated buffers": _DOUBLE_BACKWARD,
+    r"compiled with non-empty donated buffers": _DONATED_BUFFERS,
     r"Could not guard on data-dependent expression": Fault(
         "could-not-guard-on-data-dependent-expression",
         "The code branches on a size that was read from a tensor. Remove the branch: operators "
@@ -237,6 +254,28 @@ NEVER_COMPILED = Fault(
 )
 
 
+def reused_graph(run: Recording, *, is_about_floats: bool) -> Fault:
+    """The cache gave a recompile a graph that the same run had compiled for other values.
+
+    Upstream: https://github.com/pytorch/pytorch/issues/194976
+    """
+    fix = "The compile cache hands back a graph that this run compiled earlier for other values"
+    if is_about_floats:
+        guards = (found.reason for facts in run.ranks for found in facts.recompiles)
+        names = (re.match(r"(\w+) == -?\d*\.\d", guard) for guard in guards)
+        name = next((found[1] for found in names if found), "a Python float")
+        fix = f"Compiled code keeps an old value of {name}. Pass it as a tensor. {fix}"
+    return Fault(
+        "a-changing-python-float-keeps-an-old-value", f"{fix}, so deleting it does not help."
+    )
+
+
+def was_compiling(failures: Sequence[Failure]) -> bool:
+    """Return whether some rank was inside the compiler when the run timed out."""
+    stacks = (failure.story.partition("\n\n")[0] for failure in failures)
+    return any(re.search(r"convert_frame\.py|_inductor/compile_fx\.py", stack) for stack in stacks)
+
+
 _MISMATCHED = re.compile(r"op\.preamble\.length <= op\.nbytes.*|[Mm]ismatch between collectives.*")
 
 
@@ -267,7 +306,7 @@ def recognise(
         text = " ".join(f"{first.summary} {first.story}".split())
         return next((f for pattern, f in BY_MESSAGE.items() if re.search(pattern, text)), None)
     if decision.verdict == "timeout":
-        return _hang([failure.story.partition("\n\n")[0] for failure in decision.failures])
+        return SLOW_COMPILE if was_compiling(decision.failures) else _hang(decision.failures)
     if decision.verdict == "not_compiled":
         return _not_compiled(evidence.compiled_run, decision.eager_ranks[0], is_script)
     culprit, eager_run = decision.culprit, evidence.eager_run
@@ -283,10 +322,9 @@ def recognise(
     return None
 
 
-def _hang(stacks: list[str]) -> Fault | None:
-    """Tell a slow compilation from a skipped collective, by the ranks' stacks at the timeout."""
-    if any(re.search(r"convert_frame\.py|_inductor/compile_fx\.py", stack) for stack in stacks):
-        return SLOW_COMPILE
+def _hang(failures: Sequence[Failure]) -> Fault | None:
+    """Recognise a skipped collective by the ranks' stacks at the timeout."""
+    stacks = [failure.story.partition("\n\n")[0] for failure in failures]
     innermost = [stack.splitlines()[1:3] for stack in stacks]
     waiting = r"distributed_c10d\.py|parallel/distributed\.py|_engine_run_backward|collectives\.py"
     places = {stack.partition("\n")[2] for stack in stacks}

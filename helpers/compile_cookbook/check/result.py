@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ..core.formats.results import TROUBLESHOOTING, ChecklistLine, Note, Question, Remark
 from ..core.recording import Conditions
-from ..judge.decide import first_finding, worst_by_step
+from ..core.releases import is_tested
+from ..judge.decide import first_finding, first_unjudgeable, worst_by_step
 from ..report.result import Result, with_notes
 from ..report.sentences import cause, verdict
 from ..report.sentences.warnings import warning
@@ -38,13 +39,17 @@ def with_findings(result: Result, findings: Findings) -> Result:
         compared=len(evidence.comparisons),
         ranks=ranks,
         failures=next(filter(None, failures), []),
+        eager_failure=verdict.other_failure(decision, evidence),
         float32_flags=dict(seen.float32_flags),
         warnings=[warning(remark) for answer in findings.answers for remark in answer.warnings],
         cause=diagnosis.cause,
         fix=cause.fix(diagnosis.cause, fault.fix if fault else None),
         troubleshooting=f"{TROUBLESHOOTING}#{fault.entry}" if fault else None,
     )
-    notes = [*findings.compared.pair.notes, *(n for one in findings.answers for n in one.notes)]
+    pair = findings.compared.pair
+    notes = [*pair.check.notes, *pair.notes, *(n for one in findings.answers for n in one.notes)]
+    if not is_tested(result.versions["torch"]):
+        notes.append(Remark(Note.UNTESTED_TORCH, version=result.versions["torch"]))
     if seen.tf32:
         flags = (f"{to} in {name}" for name, to in seen.float32_flags.items() if to != "ieee")
         notes.append(Remark(Note.TF32, flags=" and ".join(flags)))
@@ -96,7 +101,7 @@ def _checklist(findings: Findings, reason: str) -> list[ChecklistLine]:
 
 def _lines(answer: Answer) -> Iterator[ChecklistLine]:
     question, wrong = answer.question, first_finding(answer.comparisons)
-    unsure = next((row for row in answer.comparisons if not row.judgeable), None)
+    unsure = first_unjudgeable(answer.comparisons)
     if answer.failure or wrong:
         text = verdict.finding(wrong) if wrong else answer.failure
         yield ChecklistLine(question, "failed", text)
@@ -107,7 +112,7 @@ def _lines(answer: Answer) -> Iterator[ChecklistLine]:
         yield ChecklistLine(question, "unknown", verdict.swamped(unsure, has_reference))
     elif answer.skipped or not (answer.covered or answer.warnings):
         yield ChecklistLine(question, "skipped", answer.skipped or "Nothing was recorded for this.")
-    elif not answer.warnings:
+    elif not answer.warnings or answer.comparisons:
         yield ChecklistLine(question, "ok", answer.covered)
     for found in map(warning, answer.warnings):
         text = f"{found.message} Fix: {found.fix}"

@@ -1,13 +1,14 @@
-"""Faults that agreement with eager does not rule out. Each is shown by a second compiled run."""
+"""Faults that agreement with the baseline does not rule out. Each is shown by a further run."""
 
 from dataclasses import replace
 
 from ..core.formats.results import Comparison
 from ..core.recording import Event
-from ..instrument.changes import NO_CACHE, DrawLikeEager
+from ..instrument.changes import NO_CACHE, DrawLikeEager, LowPrecisionNoise, RoundingNoise
+from ..judge.calls import compare_calls
 from ..judge.decide import first_finding
 from ..judge.runs import compare_runs
-from ..judge.tolerances import against_eager, between_ranks
+from ..judge.tolerances import against_eager, between_ranks, coarsest_rounding
 from .asking import Compared
 from .comparison import compare
 from .faults import BACKWARD_AUTOCAST, STALE_CACHE, Fault
@@ -19,13 +20,32 @@ def with_second_opinions(compared: Compared) -> Compared:
         compared = _float32_region(compared)
     if Event.CACHE_PASSED_OVER in events and compared.decision.verdict == "pass":
         compared = _stale_cache(compared)
-    return compared
+    return with_other_calls(compared)
 
 
 def _with_fault(compared: Compared, rows: list[Comparison], fault: Fault) -> Compared:
     if not first_finding(rows):
         return compared
     return replace(compared, numbers=replace(compared.numbers, comparisons=rows, fault=fault))
+
+
+def with_other_calls(compared: Compared) -> Compared:
+    """One process replays only a recipe's training, so the eager run judges its other calls."""
+    check, steps = compared.pair.check, compared.pair.compiled.steps
+    calls = (call for ranks in steps for step in ranks for call in step.calls.values())
+    is_needed = any(call.changes or not call.is_training for call in calls)
+    if check.is_script or not is_needed or compared.decision.verdict != "pass":
+        return compared
+    eager, rounded = compared.pair.eager or check.runs.get(check.eager), []
+    rows = compare_calls(steps, eager.steps)
+    low = [LowPrecisionNoise()] if coarsest_rounding(steps) else []
+    for noise in (*low, RoundingNoise(1), RoundingNoise(-1)):
+        if first_finding(rows):
+            rounded.append(check.runs.get(check.eager_again("with other rounding", noise)).steps)
+            rows = compare_calls(steps, eager.steps, rounded)
+    pair = replace(compared.pair, eager=eager) if first_finding(rows) else compared.pair
+    numbers = replace(compared.numbers, comparisons=[*compared.numbers.comparisons, *rows])
+    return replace(compared, pair=pair, numbers=numbers)
 
 
 def _float32_region(compared: Compared) -> Compared:

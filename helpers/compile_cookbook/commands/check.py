@@ -1,11 +1,13 @@
 """`check` and `advise`: showing a result, and writing the files that were asked for."""
 
+from collections.abc import Collection
 from pathlib import Path
 from xml.etree import ElementTree
 
 from rich.console import Console
 
 from ..core.errors import UsageError
+from ..core.formats.results import WarningKind
 from ..core.settings import writable_directory
 from ..core.system.files import write_atomic
 from ..report import checklist, junit
@@ -36,7 +38,7 @@ def _write(path: Path, text: str) -> None:
         write_atomic(path.resolve(), text.encode())
 
 
-def _junit(result: Result | Advice, status: Status, strict: bool) -> str:
+def _junit(result: Result | Advice, status: Status, refused: Collection[WarningKind]) -> str:
     """The first case is the whole result, and each line of its checklist follows as a case.
 
     What could not be judged is an error, since a skipped test would leave the job green.
@@ -47,40 +49,51 @@ def _junit(result: Result | Advice, status: Status, strict: bool) -> str:
     mark = {Status.PASSED: None, Status.FAILED: "failure"}.get(status, "error")
     junit.add_case(suite, result.name, result.seconds, mark, repr(result))
     marks = {"failed": "failure", "unknown": "error", "skipped": "skipped"}
-    if strict:
-        marks["warning"] = "failure"
+    failing = (
+        [w.message for w in result.warnings if w.kind in refused]
+        if isinstance(result, Result)
+        else []
+    )
     for line in result.checklist if isinstance(result, Result) else []:
         name = f"{result.name}: {checklist.TITLES[line.question]}"
         text = f"{line.status}: {checklist.text_of(line)}"
-        junit.add_case(suite, name, 0.0, marks.get(line.status), text)
+        is_refused = line.status == "warning" and line.text.startswith(tuple(failing))
+        junit.add_case(suite, name, 0.0, "failure" if is_refused else marks.get(line.status), text)
     return junit.document(root)
 
 
-def _status(found: Result | Advice, strict: bool) -> tuple[Status, bool]:
+def _status(found: Result | Advice, refused: Collection[WarningKind]) -> tuple[Status, bool]:
     """Return the exit status, and whether there is a warning.
 
     For `advise`, one order that passes is enough.
     """
     if isinstance(found, Result):
-        status, warned = status_of(found, cuda_required=False), bool(found.warnings)
+        status = status_of(found, cuda_required=False)
+        kinds: list[WarningKind | None] = [warning.kind for warning in found.warnings]
     elif found.best:
-        status, warned = Status.PASSED, bool(found.best.warnings)
+        # A row has only the messages. A warning about its timed run has no kind.
+        known = {w.message: w.kind for result in found.results for w in result.warnings}
+        status, kinds = Status.PASSED, [known.get(message) for message in found.best.warnings]
     else:
         statuses = (status_of(result, cuda_required=False) for result in found.results)
-        status, warned = gravest(statuses), False
-    return Status.FAILED if strict and warned else status, warned
+        status, kinds = gravest(statuses), []
+    fails = any(kind in refused if kind else refused for kind in kinds)
+    return Status.FAILED if fails else status, bool(kinds)
 
 
 def report(
     result: Result | Advice,
     console: Console,
     *,
-    strict: bool,
+    refused: Collection[WarningKind],
     json: Path | None,
     junit_xml: Path | None,
 ) -> Status:
-    """Print the report, write the files that were asked for, and return the exit status."""
-    status, warned = _status(result, strict)
+    """Print the report, write the files that were asked for, and return the exit status.
+
+    A warning of one of the `refused` kinds makes the command fail.
+    """
+    status, warned = _status(result, refused)
     heading, _, body = repr(result).partition("\n")
     colour = "red" if status else "yellow" if warned else "green"
     console.print(heading, style=f"bold {colour}")
@@ -88,5 +101,5 @@ def report(
     if json:
         _write(json, result.to_json())
     if junit_xml:
-        _write(junit_xml, _junit(result, status, strict))
+        _write(junit_xml, _junit(result, status, refused))
     return status

@@ -1,6 +1,8 @@
 """The package's exceptions. Only UsageError and CheckFailed reach a caller."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -26,6 +28,18 @@ class ObserverError(BaseException):
 
 class NoRoom(ObserverError):
     """The disk cannot hold a script's record."""
+
+
+@contextmanager
+def observing() -> Iterator[None]:
+    """Mark an exception as coming from the recorder, so that the script is not blamed for it."""
+    try:
+        yield
+    except OSError as error:
+        kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else ObserverError
+        raise kind(f"{type(error).__name__}: {error}.") from error
+    except Exception as error:
+        raise ObserverError(f"{type(error).__name__}: {error}") from error
 
 
 def unknown(what: str, given: object, valid: Iterable[str]) -> UsageError:

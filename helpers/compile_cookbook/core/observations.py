@@ -76,6 +76,50 @@ class Compilation:
     out_of_time: bool = False  # The check ran out of time while it was watching for recompiles.
     stack: Stack = Stack.NONE
     blocks: str = ""  # An expression for the model's first repeated blocks.
+    last_graph_step: int = 0  # The last step in which a graph was compiled.
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A tensor in at most 1,024 numbers: its elements, a sample of them or a random projection."""
+
+    shape: tuple[int, ...]
+    eps: float  # The machine epsilon of the tensor's dtype. It is 0 for integers and booleans.
+    numbers: bytes  # They are in float64. An element that is not finite counts as 0 in them.
+    not_finite: int  # How many elements are NaN or infinite.
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a function or module that went through torch.compile, in either mode."""
+
+    site: str  # What was called, and from which line.
+    inputs: tuple[Summary, ...]
+    outputs: dict[str, Summary]
+    changes: dict[str, tuple[Summary, Summary]]  # The tensors that it changed, before and after.
+    is_training: bool  # It ran in training mode, and returned something that requires a gradient.
+    drew_torch_random: bool
+    drew_numpy_random: bool
+    is_discrete: bool  # Its graphs have an operation, such as argmax, that rounding can flip.
+
+
+@dataclass(frozen=True)
+class Save:
+    """A state dict that a script saved."""
+
+    file: str  # It is empty if the script saved to a buffer.
+    where: str
+    keys: int
+    prefixed: tuple[str, ...]  # The keys that the plain model lacks, because of a wrapper's prefix.
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far a script is followed past its first steps. Both fields count the steps of a rank's
+    busiest optimizer."""
+
+    last_step: int
+    first_epoch_end: int  # The first epoch is cut short after this step.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .formats.results import Failure, RankFacts, Remark
-from .observations import Compilation, Inspection, Probe
+from .observations import Call, Compilation, Inspection, Probe, Save
 from .placements import CompileSites, Times
 from .topology import Layout
 
@@ -33,6 +33,8 @@ class Event(StrEnum):
     PROJECTED = auto()
     STARTS_RANKS = auto()
     SETS_VARIABLES = auto()  # The script set environment variables too late for them to work.
+    WENT_FURTHER = auto()  # The script was allowed to go on after its first steps.
+    EPOCH_SHORTENED = auto()
     KEEPS_A_COPY = auto()  # A recipe has a second set of the model's parameters, such as an EMA.
 
 
@@ -136,6 +138,12 @@ class Step:
     backward_passes: int = 0  # How many have run since the run began.
     random_state: Sequence[bytes] = ()  # The state of each of torch's generators.
     conditions: Conditions = Conditions()
+    # The gradients as `backward` left them, where they were changed or cleared before the step.
+    # This also has those of parameters outside the models that the optimizers train.
+    unclipped: Table = field(default_factory=dict)
+    # The calls of compiled code since the step before. The last step also has those after it.
+    calls: Mapping[str, Call] = field(default_factory=dict)
+    epoch_ends: int = 0  # How many epochs have ended since the run began.
 
 
 @dataclass(frozen=True)
@@ -164,6 +172,9 @@ class Recording:
     compilations: list[Compilation] = field(default_factory=list)
     probes: list[list[Probe]] = field(default_factory=list)
     checkpoints: list[Checkpoint | None] = field(default_factory=list)
+    saves: list[list[Save]] = field(default_factory=list)
+    # The line at which the rank was ended, if it ran out of time after its first steps.
+    stalled_at: list[str] = field(default_factory=list)
     compile_sites: list[CompileSites] = field(default_factory=list)
     times: list[Times] = field(default_factory=list)
     returned: list[Any] = field(default_factory=list)  # What a recipe's function returned.

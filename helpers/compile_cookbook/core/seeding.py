@@ -5,6 +5,7 @@ import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,7 +38,8 @@ def set_torch_random_state(states: Sequence[bytes]) -> None:
 
 
 def numpy_random_state() -> bytes:
-    return hashlib.sha256(pickle.dumps(np.random.get_state())).digest()
+    state: Any = np.random.get_state()
+    return hashlib.sha256(state[1].tobytes() + repr(state[2:]).encode()).digest()
 
 
 def python_random_state() -> bytes:

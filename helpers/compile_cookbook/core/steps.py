@@ -41,5 +41,6 @@ def _merge_extra_steps(steps: list[Step], elsewhere: set[str]) -> list[Step]:
                 gradients={**step.gradients, **gradients},
                 weights={**step.weights, **extra.weights},
                 before={**step.before, **before},
+                calls={**step.calls, **extra.calls},
             )
     return shared or steps

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from .placements import CompileSites, Times
 from .projection import projection
 from .recording import Event, Projected, Recording, Step, Values
 from .steps import side_by_side
-from .system.files import safe_stem, write_atomic
+from .system.files import safe_stem, write_atomic, write_new
 
+T = TypeVar("T")
 _LARGEST_INLINE_BYTES = 2048
 
 RecordKind = Literal[
@@ -31,6 +32,9 @@ RecordKind = Literal[
     "compilation",
     "probes",
     "progress",
+    "ending",
+    "saves",
+    "stall",
     "sites",
     "times",
     "variables",
@@ -136,6 +140,15 @@ class Store:
                 return reader.load()
         return None
 
+    def agree_on(self, name: str, proposal: T) -> T:
+        """Return the value that the first rank to get here proposed."""
+        write_new(self.directory / name, pickle.dumps(proposal))
+        return self.agreed(name)
+
+    def agreed(self, name: str) -> Any:
+        path = self.directory / name
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
     def note_backend(self, name: str) -> None:
         """Record the backend as soon as a compile starts, because the rank may not survive it."""
         (self.directory / f"{safe_stem(name)}.backend").touch()
@@ -177,13 +190,19 @@ class Store:
             compilations=latest("compilation", Compilation()),
             probes=latest("probes", []),
             checkpoints=latest("checkpoint", None),
+            saves=[self.get("saves", rank, [0]) or [] for rank in ranks],
+            stalled_at=[self.get("stall", rank, [0]) or "" for rank in ranks],
             compile_sites=latest("sites", CompileSites()),
             times=latest("times", Times()),
             late_variables=self.get("variables", 0, [0]) or {},
         )
 
     def _steps(self, rank: int, numbers: range) -> list[Step]:
-        return list(takewhile(bool, (self.get("step", rank, [number]) for number in numbers)))
+        steps = list(takewhile(bool, (self.get("step", rank, [number]) for number in numbers)))
+        if steps and (ending := self.get("ending", rank, [numbers[len(steps) - 1]])):
+            calls = {**steps[-1].calls, **ending.calls}
+            steps[-1] = replace(steps[-1], calls=calls, epoch_ends=ending.epoch_ends)
+        return steps
 
 
 def _across_restart(before: RankFacts, after: RankFacts) -> RankFacts:

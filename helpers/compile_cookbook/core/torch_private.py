@@ -27,6 +27,8 @@ WRAPPED_UNDER = {
     "DeepSpeedEngine": "module",
 }
 
+_transfers: list[None] = []  # This has one entry for each point-to-point call.
+
 _PRELOAD = (
     "torch._dynamo.backends.distributed",
     "torch._dynamo.repro.after_dynamo",
@@ -241,10 +243,24 @@ def activation_memory_budget() -> float:
 
 
 def collectives_so_far() -> int:
-    """Count the collectives that have run in all of this process's groups."""
+    """Count the collectives, sends and receives that have run in all of this process's groups."""
     groups: Any = torch.distributed.distributed_c10d._world.pg_map
     real = (group for group, (backend, _) in groups.items() if backend != "fake")
-    return sum(group._get_sequence_number_for_group() for group in real)
+    return len(_transfers) + sum(group._get_sequence_number_for_group() for group in real)
+
+
+def count_sends_and_receives() -> None:
+    """Make `collectives_so_far` include them. NCCL's own count leaves them out."""
+
+    def counting(transfer: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            _transfers.append(None)
+            return transfer(*args, **kwargs)
+
+        return untraced(counted)
+
+    for name in ("send", "recv"):
+        patches.wrap(torch.distributed.ProcessGroup, name, counting, patches.Layer.OBSERVER)
 
 
 def in_backward() -> bool:

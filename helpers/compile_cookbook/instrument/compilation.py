@@ -17,6 +17,7 @@ from ..core.recording import Event
 from ..core.system.paths import is_torchs, portable
 from ..launch.in_rank.worker import own_rank
 from .compiler import dynamo
+from .compiler.fx_graph import CompiledGraph
 from .compiler.graphs import Activity
 from .model import stack, structure
 from .recorder import OpenStep, Recorder
@@ -39,13 +40,13 @@ class CompilationWatcher:
         # Hooks with this id or a higher one were added after the first graph ran.
         self._first_handle: int | None = None
         self._last_pass: tuple[int, int] | None = None
-        self._cache_hits = 0
+        self._cache_hits = self._graph_count = 0
         self._late_hooks: dict[int, LateHook] = {}
         self.state = Compilation()
         recorder.on_end.append(self._end_step)
         self._graphs.on_call.append(self._on_call)
 
-    def _on_call(self) -> None:
+    def _on_call(self, graph: CompiledGraph) -> None:
         self._note_cache_hit()
         if self._first_handle is None:
             self._first_handle = RemovableHandle.next_id
@@ -90,6 +91,9 @@ class CompilationWatcher:
         self._track_eager_fallback(number)
         if len(self._recorder.losses) == 1:
             self._describe_stack()
+        if self._graph_count < len(self._graphs.seen):
+            self._graph_count = len(self._graphs.seen)
+            self.state = replace(self.state, last_graph_step=number)
         self.state = replace(
             self.state,
             sizes=self._sizes,

@@ -43,6 +43,7 @@ def take_gradients(
             local.parameter.grad = values.to(gradient.device).to_sparse(gradient.sparse_dim())
         elif values is not None:
             gradient.copy_(values.view(gradient.shape))
+        local.after_gradient_write(gradient)
 
 
 def take_weights(parameters: Mapping[str, LocalParameter], own: Table, theirs: Table) -> None:

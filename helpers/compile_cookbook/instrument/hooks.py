@@ -1,15 +1,15 @@
 """This module calls the recorder from torch's global hooks, so that a script needs no changes."""
 
-import errno
 import gc
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -17,28 +17,17 @@ from torch.optim.optimizer import (
 )
 
 from ..core import patches, torch_private
-from ..core.errors import NoRoom, ObserverError
+from ..core.errors import observing
 from ..core.recording import Event
 from ..launch.in_rank.main import report_status
 from .model.adapters import local
 from .model.models import live
 from .recorder import Recorder
+from .unclipped import UnclippedGradients
 
 # While the check waits for an optimizer that rarely steps, another optimizer may take this many
 # times the requested number of steps.
 PATIENCE = 5
-
-
-@contextmanager
-def _observing() -> Iterator[None]:
-    """Mark an exception as coming from the recorder, so that the script is not blamed for it."""
-    try:
-        yield
-    except OSError as error:
-        kind = NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else ObserverError
-        raise kind(f"{type(error).__name__}: {error}.") from error
-    except Exception as error:
-        raise ObserverError(f"{type(error).__name__}: {error}") from error
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -84,14 +73,17 @@ class OptimizerHooks:
         before_backward: Callable[[], None] = lambda: None,
         is_watched: Callable[[], bool] = lambda: True,
         after_step: Callable[["OptimizerHooks"], None] = lambda hooks: None,
+        unclipped: UnclippedGradients | None = None,
     ) -> None:
         self._recorder = recorder
         self._on_backward, self._on_step = before_backward, after_step
         self._is_watched = is_watched  # This is called at the start of each step.
         self._depth = 0  # One optimizer may step another, as ZeroRedundancyOptimizer does.
-        self._backward_passes, self._in_backward_call = 0, False
+        self._in_backward_call = False
         self._ends_with_backward = False  # The open step began inside the current backward pass.
         self._losses: list[Tensor] = []
+        self._unclipped = unclipped
+        self._scalers = weakref.WeakSet[GradScaler]()
         self._engines: set[int] = set()
         # These are the ids of the optimizers inside DeepSpeed's ZeRO.
         self._partitions: set[int] = set()
@@ -101,6 +93,11 @@ class OptimizerHooks:
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         report_status("waiting for the first optimizer step")
+
+        @patches.around(GradScaler, "__init__", patches.Layer.OBSERVER)
+        def watched_init(init: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+            init(scaler, *args, **kwargs)
+            self._scalers.add(scaler)
 
     def _watched_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,10 +109,24 @@ class OptimizerHooks:
                 backward(tensors, *args, **kwargs)
             finally:
                 self._in_backward_call = False
+            self._after_backward()
             if self._ends_with_backward:
                 self._end_step()
 
         return torch_private.untraced(watched_backward)
+
+    @torch.compiler.disable
+    def _after_backward(self) -> None:
+        if self._unclipped:
+            with observing():
+                self._unclipped.after_backward()
+
+    def _unscaled(self, loss: Tensor) -> Tensor:
+        """Return a copy of the loss as it was before a gradient scaler multiplied it."""
+        scales = [
+            one._scale for one in self._scalers if one.is_enabled() and one._scale is not None
+        ]
+        return loss / scales[0].to(loss.device) if len(scales) == 1 else loss.clone()
 
     def _close_steps_that_raised(self, in_progress: int) -> None:
         """A step that raised is recorded as far as it got, so that both runs count it alike."""
@@ -138,9 +149,13 @@ class OptimizerHooks:
             self._on_backward()
             self._watch_deepspeed()
             self._recorder.graphs.activity.backward_calls += 1
-            self._backward_passes += 1
+            self._recorder.backward_passes += 1
+            if self._unclipped:
+                self._unclipped.before_backward()
+            # A pass on the meta device or on fake tensors, as for counting FLOPs, has no loss.
             scalars = (t for t in torch_private.tensors_in(tensors) if t.numel() == 1)
-            new_losses = [local(scalar.detach()).clone() for scalar in scalars]
+            real = (t for t in scalars if not (t.is_meta or torch_private.is_fake(t)))
+            new_losses = [self._unscaled(local(scalar.detach())) for scalar in real]
             self._losses += new_losses
             # This is noted now, because a gradient scaler may skip every step that has such a loss.
             if any(_is_not_finite(loss) for loss in new_losses):
@@ -164,7 +179,7 @@ class OptimizerHooks:
         def watched_zero_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self._close_steps_that_raised(0)
             self._depth += 1
-            with _observing():
+            with observing():
                 self._recorder.begin_step([p for p in engine.parameters() if p.requires_grad])
             self._take_gradients(None)
             result = step(*args, **kwargs)
@@ -186,12 +201,12 @@ class OptimizerHooks:
         if self._depth > 1 or getattr(optimizer, "found_inf", False):
             return None
         if self._ends_with_backward:
-            with _observing():
+            with observing():
                 if self._recorder.extend_step(_parameters(optimizer)):
                     self._recorder.graphs.updating = True
                     return None
             self._end_step()
-        with _observing():
+        with observing():
             self._recorder.begin_step(_parameters(optimizer))
         self._ends_with_backward = self._in_backward_call and torch_private.in_backward()
         if callable(closure := kwargs.get("closure")):
@@ -220,7 +235,7 @@ class OptimizerHooks:
         assert step is not None
         own = float(loss.detach()) if type(loss) is Tensor and loss.numel() == 1 else None
         theirs = step.leader.closure_losses[len(step.gradients) :] if step.leader else []
-        with _observing():
+        with observing():
             self._recorder.record_gradients(own)
         self._recorder.graphs.updating = True
         if own is not None and theirs and theirs[0] not in (None, own):
@@ -241,10 +256,10 @@ class OptimizerHooks:
     @torch.compiler.disable
     def _end_step(self) -> None:
         self._ends_with_backward = self._recorder.graphs.updating = False
-        with _observing():
+        with observing():
             loss = sum(map(float, self._losses)) if self._losses else None
             self._losses.clear()
-            self._recorder.end_step(loss, self._backward_passes)
+            self._recorder.end_step(loss)
         self._on_step(self)
 
     def has_seen(self, steps: int) -> bool:
@@ -252,7 +267,7 @@ class OptimizerHooks:
         updates = self._recorder.updates
         if (most := max(updates.values(), default=0)) < steps:
             return False
-        with _observing(), torch.no_grad():
+        with observing(), torch.no_grad():
             known = self._recorder.models.parameters()
         counts = {id(one.parameter): updates[name] for name, one in known.items()}
 

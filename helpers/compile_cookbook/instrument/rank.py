@@ -25,6 +25,7 @@ class Rank:
     needs_process_group: bool = False
     runs_until_settled: bool = False
     runs_to_step: int = 0
+    records_to_step: int = 0
 
     @cached_property
     def recorder(self) -> Recorder:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ..core import torch_private
 from ..core.formats.results import Bucket, RankFacts
+from ..core.projection import PROJECTION_BYTES
 from ..core.recording import Checkpoint, Conditions, Event, Step, TensorRecord
 from ..core.seeding import numpy_random_state, set_torch_random_state, torch_random_state
 from ..core.store import Store
@@ -22,6 +23,7 @@ from ..core.torch_private import reducer_buckets
 from ..launch.in_rank.main import report_status
 from ..launch.in_rank.worker import own_rank, own_world_size
 from . import checkpoint, flags, following, room
+from .calls import CallRecorder
 from .compiler import dynamo
 from .compiler.fx_graph import CompiledGraph
 from .compiler.graphs import Activity, GraphWatcher
@@ -44,6 +46,7 @@ class OpenStep:
     closure_losses: list[float | None] = field(default_factory=list)
     # These are the names in `updated` that had a gradient.
     with_gradient: set[str] = field(default_factory=set)
+    unclipped: dict[str, TensorRecord] = field(default_factory=dict)
 
     @cached_property
     def names(self) -> dict[int, str]:
@@ -81,9 +84,14 @@ class Recorder:
         self.on_compile: list[Callable[[CompiledGraph], None]] = []
         self.on_begin: list[Callable[[OpenStep], None]] = []
         self.on_end: list[Callable[[int, OpenStep, Activity], None]] = []
+        # These may change the weights after the update, before the weights are recorded.
+        self.on_updated: list[Callable[[OpenStep], None]] = []
         self.graphs = watcher(self._note_compile)
+        self.calls = CallRecorder(self)
+        self.epoch_ends = self.backward_passes = self._backward_passes_before = 0
         self.losses: list[float | None] = []
         self.updates = Counter[str]()  # This counts the updates of each parameter.
+        self.iterations = 0  # This counts the steps of the busiest optimizer.
         self.open: OpenStep | None = None
         # This is False in later steps, which are watched only to see what is compiled.
         self.keeps_tensors = True
@@ -115,6 +123,11 @@ class Recorder:
                 self.store.put_projection(tensor, with_sample=self.keeps_samples), layout
             )
         return TensorRecord(self.store.put_tensor(tensor), layout)
+
+    def recorded_bytes(self, local: LocalParameter) -> int:
+        """Return about how much disk space one record of this parameter takes."""
+        size = math.prod(local.layout.shape) * local.weight.element_size()
+        return min(size, 2 * PROJECTION_BYTES) if self._projected else size
 
     def _choose_form(self, parameters: list[LocalParameter]) -> None:
         """Switch to random projections if the model is too large, and check the disk space."""
@@ -209,15 +222,20 @@ class Recorder:
         return table
 
     @torch.no_grad()
-    def end_step(self, loss: float | None, backward_passes: int = 0) -> None:
+    def end_step(self, loss: float | None) -> None:
         """Write the open step to disk, and then take the weights of the followed run, if any."""
         step = self.open
         assert step is not None
         number, self.open = self.number, None
-        names = step.names
+        names, backward_passes = step.names, self.backward_passes
+        for change_weights in self.on_updated:
+            change_weights(step)
+        self.graphs.activity.shares_gradients = 0 < self._backward_passes_before == backward_passes
+        self._backward_passes_before = backward_passes
         activity = self.graphs.end_step(number, self.models, names, warm_up=not self.losses)
         self.losses.append(loss)
         self.updates.update(step.updated.keys())
+        self.iterations = max(self.updates.values(), default=0)
         # A buffer that is not in the state dict is a cache, which compiled code may rightly skip.
         buffers = self.models.buffers(saved_only=not self._model_size)
         record = Step(
@@ -231,6 +249,9 @@ class Recorder:
             backward_passes=backward_passes,
             random_state=torch_random_state(),
             conditions=self._conditions(step, activity),
+            unclipped=step.unclipped,
+            calls=self.calls.take(),
+            epoch_ends=self.epoch_ends,
         )
         for listener in self.on_end:
             listener(number, step, activity)
@@ -242,9 +263,19 @@ class Recorder:
             self.exchanges.before_backward = True
         if step.leader:
             following.take_weights(step.updated, record.weights, step.leader.weights)
+            # The script may update the other parameters by hand, which lets them drift apart too.
+            others = {n: step.parameters[n] for n in step.before if n not in step.updated}
+            following.take_weights(others, step.before, step.leader.before)
             # The generators could drift apart, because a compiled graph may skip drawing random
             # numbers that it does not use.
             set_torch_random_state(step.leader.random_state)
+
+    def end_run(self) -> None:
+        """Record the calls of compiled code that came after the last step."""
+        if self.keeps_tensors:
+            calls = {f"{key}, after the last step": one for key, one in self.calls.take().items()}
+            ending = Step(calls=calls, epoch_ends=self.epoch_ends)
+            self.store.put("ending", own_rank(), self.number - 1, ending)
 
     def record_checkpoint(self, plain: nn.Module, state: Mapping[str, Tensor]) -> None:
         """Load `state` into the plain model, and record its weights or why it did not load."""
@@ -263,6 +294,12 @@ class Recorder:
         models, seen = self.models, self.graphs.seen
         devices = (local.weight.device for local in step.updated.values())
         device = next(devices, torch.device("cpu"))
+        if (
+            device.type == "cpu"
+            and torch.cuda.is_initialized()
+            and torch.cuda.max_memory_allocated()
+        ):
+            device = torch.device("cuda")  # The weights are offloaded, and the GPU computes.
         switches = flags.read_flags(device.type)
         return Conditions(
             device=device.type,

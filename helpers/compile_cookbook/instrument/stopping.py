@@ -17,6 +17,7 @@ from ..core import patches
 from ..launch.in_rank.main import count_as_finished, count_as_running, finish, finish_all_ranks
 from ..launch.in_rank.worker import own_rank, own_world_size
 from .compilation import CompilationWatcher
+from .further import Further
 from .hooks import OptimizerHooks
 from .rank import Rank
 
@@ -38,11 +39,14 @@ class _Progress:
 
 
 class Stopper:
-    def __init__(self, rank: Rank, *, steps: int, watch_until: float) -> None:
+    def __init__(
+        self, rank: Rank, further: Further | None, *, steps: int, watch_until: float
+    ) -> None:
         """`watch_until` is the wall-clock time after which recompiles are no longer waited for."""
         self._rank, self._recorder = rank, rank.recorder
         self._compilation = CompilationWatcher(rank.recorder)
-        self._steps, self._watch_until = steps, watch_until
+        self._steps, self._watch_until, self._further = steps, watch_until, further
+        self._has_seen_first_steps = False
         self._started = self._last_step = time.monotonic()
         self._longest_step, self._has_waited_in_vain = 0.0, False
         patches.around(Join, "__exit__", patches.Layer.OBSERVER)(self._leave_join)
@@ -54,9 +58,9 @@ class Stopper:
         if steps > 1:
             self._longest_step = max(self._longest_step, now - self._last_step)
         self._last_step = now
-        wants_to_record = recorder.keeps_tensors and not hooks.has_seen(self._steps)
+        wants_to_record = recorder.keeps_tensors and self._needs_more_steps(hooks)
         goes_on = wants_to_record or steps < self._rank.runs_to_step or self._awaits_recompiles()
-        own = _Progress(max(recorder.updates.values(), default=0), steps, wants_to_record, goes_on)
+        own = _Progress(recorder.iterations, steps, wants_to_record, goes_on)
         self._publish(own)
         if wants_to_record:
             return
@@ -73,7 +77,14 @@ class Stopper:
         count_as_running()
         recorder.keeps_tensors &= any(peer.wants_to_record for peer in peers.values())
 
+    def _needs_more_steps(self, hooks: OptimizerHooks) -> bool:
+        self._has_seen_first_steps = self._has_seen_first_steps or hooks.has_seen(self._steps)
+        goes_further = bool(self._further and self._further.after_step(self._has_seen_first_steps))
+        is_asked_for = len(self._recorder.losses) < self._rank.records_to_step
+        return not self._has_seen_first_steps or goes_further or is_asked_for
+
     def script_ended(self) -> None:
+        self._recorder.end_run()
         self._publish(_Progress(has_ended=True))
 
     def _publish(self, progress: _Progress) -> None:

@@ -9,10 +9,11 @@ from operator import attrgetter
 import torch
 
 from ..core.formats.results import Comparison, Kind, Problem
-from ..core.recording import Step, Table
+from ..core.recording import Step, Table, TensorRecord
 from ..core.topology import Topology
 from . import tolerances
 from .assemble import Whole, assemble, seen_from
+from .direction import wrong_directions
 from .measure import Tolerance, compare
 from .tolerances import FULL_PRECISION, Precision, Tolerances
 
@@ -79,7 +80,7 @@ def _compare_values(
     number: int,
     kind: Kind,
     have: Tables,
-    runs: list[Tables],
+    runs: Sequence[Tables],
     tolerances_for: Callable[..., Tolerances],
 ) -> Iterator[Comparison]:
     """Compare the tensors in `have` with the expected ones, which are in `runs[0]`.
@@ -148,19 +149,43 @@ def _compare_table(
 
 
 def _gradients(evaluation: int, step: Step) -> Table:
-    """Return the gradients of the parameters that this rank updated.
+    """Return the gradient of every trainable parameter, whether or not this step updated it.
 
     `evaluation` counts the calls of the optimizer's closure from 0.
     """
     evaluations = [step.gradients, *step.later_gradients]
     found = evaluations[evaluation] if evaluation < len(evaluations) else {}
-    return {name: one for name, one in found.items() if name in step.weights or not step.before}
+    idle = (name for name in step.before if name not in found and name not in step.weights)
+    return {**found, **{name: TensorRecord(None, step.before[name].layout) for name in idle}}
+
+
+def _compare_unclipped(ranks: Ranks, expected: Expected) -> Rows:
+    """Compare the gradients as `backward` left them.
+
+    A run leaves one out if nothing changed it afterwards. If only one run has it, the gradients at
+    the step show the difference.
+    """
+    pairs = zip(ranks, expected.ranks, strict=True)
+    shared = [[name for name in have.unclipped if name in want.unclipped] for have, want in pairs]
+    if not any(shared):
+        return []
+    runs = [ranks, expected.ranks, expected.baseline or expected.ranks, *expected.rounded]
+    have, *others = (
+        [
+            {n: s.unclipped[n] for n in names if n in s.unclipped}
+            for s, names in zip(run, shared, strict=True)
+        ]
+        for run in runs
+    )
+    tolerances_for = partial(tolerances.calibrated, expected.precision)
+    return list(_compare_values(expected.number, "gradient", have, others, tolerances_for))
 
 
 def compare_step(ranks: Ranks, expected: Expected, *, buffers: bool = True) -> Rows:
     """Compare the losses, the gradients and, unless `buffers` is false, the buffers of one step."""
     rows = [
         *_compare_losses(ranks, expected),
+        *_compare_unclipped(ranks, expected),
         *_compare_table(ranks, expected, "gradient", partial(_gradients, 0)),
     ]
     # A line search may take more evaluations in one run than in the other. Comparing the update
@@ -191,6 +216,8 @@ def compare_updates(ranks: Ranks, expected: Expected) -> Rows:
     # `scale` is dropped, because a factor between two weights says nothing about their updates.
     return [
         *_compare_names(expected, "update", have, want),
+        # Unlike the float64 reference, its calibration rounds the weights as the run does.
+        *wrong_directions(expected.number, have, rounded[0] if rounded else want, before),
         *(replace(row, scale=None) for row in rows),
     ]
 

@@ -85,10 +85,17 @@ def first_finding(comparisons: Iterable[Comparison]) -> Comparison | None:
     return min(failed, key=lambda row: (row.step, _KINDS.index(row.kind), row.rank), default=None)
 
 
+def first_unjudgeable(comparisons: Iterable[Comparison]) -> Comparison | None:
+    """Return the first comparison that a pass needs, and that rounding has made useless."""
+    return next((row for row in comparisons if not (row.judgeable or row.is_supplementary)), None)
+
+
 def worst_by_step(comparisons: Iterable[Comparison]) -> list[Comparison]:
     """For each step and kind, return the comparison that used the most of its tolerance."""
     worst: dict[tuple[int, int], Comparison] = {}
-    for row in comparisons:
+    for row in (
+        row for row in comparisons if row.judgeable or row.failed or not row.is_supplementary
+    ):
         key = (row.step, _KINDS.index(row.kind))
         if key not in worst or row.ratio > worst[key].ratio:
             worst[key] = row
@@ -132,6 +139,6 @@ def _obstacle(evidence: Evidence) -> Remark | None:
     compared = {(row.step, row.rank) for row in rows if row.kind == "gradient"}
     if not compared or len(compared) < sum(evidence.steps):
         return Remark(Obstacle.NO_GRADIENTS)
-    if unjudgeable := next((row for row in rows if not row.judgeable), None):
+    if unjudgeable := first_unjudgeable(rows):
         return Remark(Obstacle.SWAMPED, row=unjudgeable, has_reference=evidence.has_reference)
     return None

@@ -17,6 +17,7 @@ class Tolerance:
     size: float
     relative: float
     judgeable: bool = True
+    has_signal: bool = True  # A wholly wrong tensor would be well outside this tolerance.
 
 
 def rms(tensor: Tensor) -> float:
@@ -80,7 +81,10 @@ def compare(
         problem = Problem.NOT_FINITE
     else:
         judgeable = False
-    return Comparison(step, rank, kind, name, error, tolerance.relative, judgeable, problem, scale)
+    has_signal = tolerance.has_signal and expected is not None
+    return Comparison(
+        step, rank, kind, name, error, tolerance.relative, judgeable, problem, scale, has_signal
+    )
 
 
 def best_factor(actual: Tensor, expected: Tensor) -> tuple[float, float]:

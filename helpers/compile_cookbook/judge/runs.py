@@ -1,17 +1,20 @@
 """Comparing a whole run with the eager run, for jobs that have no one-process reference."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.formats.results import Comparison, Note, Obstacle, Remark
-from ..core.recording import Event, Recording
+from ..core.recording import Event, Recording, Step
 from ..core.topology import Topology
 from .assemble import assemble, seen_from
+from .calls import compare_calls
 from .compare import Expected, Ranks, Steps, compare_step, compare_updates, reached_by_low_precision
 from .factor import common_factors
 from .measure import pooled_rms
-from .tolerances import Precision, floored_sizes, gap, makes_kernels, sizes_of
+from .rows import WrongRows
+from .tolerances import MARGIN, Precision, floored_sizes, gap, makes_kernels, sizes_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ def align(compiled_run: Recording, eager_run: Recording) -> Alignment:
     """Find how many steps of the two runs can be compared with each other."""
     for done, (have, want) in enumerate(zip(compiled_run.steps, eager_run.steps, strict=False)):
         if [s.weights.keys() for s in have] != [s.weights.keys() for s in want]:
-            return Alignment(0, Remark(Obstacle.OTHER_PARAMETERS, step=done + 1))
+            return Alignment(done, Remark(Obstacle.OTHER_PARAMETERS, step=done + 1))
         if [s.backward_passes for s in have] != [s.backward_passes for s in want]:
             kind = Note.STEPS_LEFT_OUT if done else Obstacle.SKIPPED_STEP
             return Alignment(done, Remark(kind, step=done + 1))
@@ -42,6 +45,16 @@ def align(compiled_run: Recording, eager_run: Recording) -> Alignment:
             min(compiled, eager), Remark(Obstacle.UNEQUAL_STEPS, compiled=compiled, eager=eager)
         )
     return Alignment(eager)
+
+
+def first_steps(run: Steps, asked: int) -> int:
+    """Return how many steps the run took until its busiest optimizer went past `asked`."""
+    updates = Counter[str]()
+    for done, ranks in enumerate(run):
+        updates.update(ranks[0].weights.keys())
+        if max(updates.values(), default=0) > asked:
+            return done
+    return len(run)
 
 
 def _loss_scale(ranks: Ranks) -> float:
@@ -74,13 +87,25 @@ def compare_runs(
     `rounded` holds repetitions of the eager run with different rounding, which widen the tolerance.
     """
     rows: list[Comparison] = []
+    wrong_rows = WrongRows()
     for ranks, expected in zip(run, _expectations(eager_run, precision, rounded), strict=False):
         uncalibrated = Expected(expected.number, expected.topology, expected.ranks, precision, 0.0)
         rows += (_widen_for_16_bit_buffer(row, expected) for row in compare_step(ranks, expected))
         rows += compare_updates(ranks, uncalibrated)
-    return common_factors(run, eager_run, precision, rounded) + [
-        _capped(row, precision) for row in rows
+        wrong_rows.add_step(expected.number, ranks, expected.ranks, expected.rounded, precision)
+    return [
+        *common_factors(run, eager_run, precision, rounded),
+        *common_factors(
+            _unclipped(run), _unclipped(eager_run), precision, [*map(_unclipped, rounded)]
+        ),
+        *(_capped(row, precision) for row in rows),
+        *wrong_rows.findings(),
+        *compare_calls(run, eager_run, rounded),
     ]
+
+
+def _unclipped(run: Steps) -> Steps:
+    return [[Step(gradients=step.unclipped) for step in ranks] for ranks in run]
 
 
 def _widen_for_16_bit_buffer(row: Comparison, expected: Expected) -> Comparison:
@@ -145,6 +170,19 @@ def same_forward(have: Ranks, want: Ranks, precision: Precision) -> bool:
     tolerance = low if "loss" in precision.low_names else precision.full.floor / 50
     losses = [(a.loss, b.loss) for a, b in zip(have, want, strict=True) if b.loss is not None]
     return bool(losses) and all(math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in losses)
+
+
+def differs_more_than_masks(have: Ranks, want: Ranks, other_masks: Ranks) -> bool:
+    """Return whether `have` is far further from `want` than other dropout masks take that run."""
+    own, expected, other = (
+        seen_from(0, assemble([step.gradients for step in ranks]))
+        for ranks in (have, want, other_masks)
+    )
+    distance, chance = (
+        pooled_rms((gap(run.get(name), one), one.numel) for name, one in expected.items())
+        for run in (own, other)
+    )
+    return distance > MARGIN * chance > 0
 
 
 def replaced_numpy(have: Ranks, want: Ranks) -> bool:

@@ -19,6 +19,7 @@ MARGIN = 4.0
 _UPDATE_ROUNDINGS = 64
 # Two optimizers with the same gradients may differ by this many rounding errors of a weight.
 _WEIGHT_ROUNDINGS = 2
+_SIGNAL = 2.0  # A tensor counts as tested if it is this many times larger than its tolerance.
 _SAME_KERNELS = {"eager", "aot_eager"}  # Other backends generate kernels that round differently.
 
 Sizes = Mapping[str, tuple[float, int]]  # Each tensor's RMS and number of elements.
@@ -163,11 +164,14 @@ def calibrated(precision: Precision, values: View, baseline: View, *rounded: Vie
     sizes = reference_sizes(sizes_of(baseline), precision)
     moved = {n: max((gap(run.get(n), baseline[n]) for run in rounded), default=0.0) for n in sizes}
     found = for_rounding(sizes, moved, precision)
-    if values == baseline:
-        return found
-    for name, size in floored_sizes(sizes_of(values), precision).items():
-        known = found.get(name, Tolerance(0.0, precision.of(name).floor))
-        found[name] = replace(known, size=max(size, known.size))
+    if values != baseline:
+        for name, size in floored_sizes(sizes_of(values), precision).items():
+            known = found.get(name, Tolerance(0.0, precision.of(name).floor))
+            found[name] = replace(known, size=max(size, known.size))
+    for name, one in found.items():
+        allowed = min(one.relative, precision.of(name).cap) * one.size
+        if name in values and not values[name].rms > _SIGNAL * allowed:
+            found[name] = replace(one, has_signal=False)
     return found
 
 
@@ -190,13 +194,14 @@ def calibrated_updates(exact: View, before: View, rounded: View) -> Tolerances:
 def followed_updates(ranks: Sequence[Step], after: View, before: View) -> Tolerances:
     """Return tolerances for the updates of two optimizers that were given equal gradients.
 
-    A compiled optimizer gets a wider one. It computes Adam's bias correction in float32, and may
-    use bf16, as Muon does.
+    A compiled optimizer gets a wider one. It computes Adam's bias correction in float32.
     """
     tolerance, found = FULL_PRECISION.floor, {}
     if any(step.conditions.compiled_update for step in ranks):
-        tolerance = 5e-2 if any(step.conditions.low_precision_update for step in ranks) else 1e-3
+        tolerance = 1e-3
     for name, weight in after.items():
-        size = gap(before.get(name), weight) + _WEIGHT_ROUNDINGS * _resolution(weight) / tolerance
-        found[name] = Tolerance(size, tolerance, math.isfinite(size))
+        moved = gap(before.get(name), weight)
+        size = moved + _WEIGHT_ROUNDINGS * _resolution(weight) / tolerance
+        has_signal = moved > _SIGNAL * tolerance * size
+        found[name] = Tolerance(size, tolerance, math.isfinite(size), has_signal)
     return found

@@ -24,6 +24,7 @@ from ..instrument.hooks import OptimizerHooks
 from ..instrument.inspection.names import copies_of_parameters
 from ..instrument.rank import Rank
 from ..instrument.recorder import OpenStep, Recorder
+from ..instrument.unclipped import record_total_norm
 from ..launch.in_rank.as_main import run_as_main
 from ..launch.in_rank.worker import own_rank
 from ..workloads.plan import Plan, Stage
@@ -62,6 +63,8 @@ def _instrument(run: RecipeRun, stage: Stage, scratch: Path) -> Recorder:
     options = {"steps": stage.steps, "model_size": plan.model_size, "watcher": watcher}
     rank = Rank(spec, Store(scratch, run.name), followed, options)
     CompilationWatcher(rank.recorder)
+    if plan.loop.clip_norm is not None:
+        record_total_norm(rank.recorder)
     if spec.compiled:
         _look_for_a_copy(rank.recorder)
     else:
@@ -98,10 +101,13 @@ def train_on_rank(
 ) -> object:
     plan, rank = replace(run.plan, scratch=scratch), own_rank()
     device = torch.device("xla") if plan.xla_devices else plan.claim_device()
-    job = Job(plan, stage, rank, device, _instrument(run, stage, scratch))
+    recorder = _instrument(run, stage, scratch)
+    job = Job(plan, stage, rank, device, recorder)
     first = stage.steps.start
     seed_all(plan.settings.seed, "rank", plan.topology(first).data_rank(rank), first)
-    return train(job)
+    returned = train(job)
+    recorder.end_run()
+    return returned
 
 
 def _watch_saves(recorder: Recorder, plan: Plan) -> None:
@@ -134,3 +140,4 @@ def script_on_rank(path: Path, run: RecipeRun, scratch: Path) -> None:
     OptimizerHooks(recorder, before_backward=before_backward).install()
     _watch_saves(recorder, plan)
     run_as_main(path, sys.argv[given[0] :])
+    recorder.end_run()

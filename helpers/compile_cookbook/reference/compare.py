@@ -24,6 +24,7 @@ from ..judge.compare import (
     reached_by_low_precision,
 )
 from ..judge.decide import first_finding
+from ..judge.rows import WrongRows
 from ..judge.tolerances import Precision
 from ..launch.in_rank.main import report_status
 from ..workloads.plan import Plan
@@ -96,7 +97,7 @@ def _on_disk(expected: Expected, store: Store) -> Expected:
                 name: replace(one, values=one.values and store.put_tensor(one.values.load()))
                 for name, one in step.gradients.items()
             }
-        return [Step(step.loss, tables[id(step.gradients)]) for step in ranks]
+        return [Step(s.loss, tables[id(s.gradients)], unclipped=s.unclipped) for s in ranks]
 
     exact = stored(expected.ranks)
     return replace(expected, ranks=exact, baseline=exact, rounded=[*map(stored, expected.rounded)])
@@ -161,6 +162,7 @@ def _replay_gradients(
     if plan.loop.param_dtype:
         calibration.cast_parameters(plan.loop.param_dtype)
     found, loss_size, previous = Replay(against_eager=plan.random), 0.0, None
+    wrong_rows = WrongRows()
     for number, ranks in enumerate(compiled_run, start=1):
         report_status(f"step {number} of {len(compiled_run)}")
         apply_flags(ranks[0].conditions.float32_flags, plan.settings.device)
@@ -187,6 +189,8 @@ def _replay_gradients(
                 found.nudged_steps.append(number)
             del wider
         found.compiled += rows
+        if not plan.random:
+            wrong_rows.add_step(number, ranks, expected.ranks, expected.rounded, expected.precision)
         found.precisions.append(plain.precision)
         culprit = first_finding(found.compiled)
         if stop_at_wrong_loss and culprit and culprit.kind == "loss":
@@ -200,6 +204,8 @@ def _replay_gradients(
         found.idle.append({name for name, copies in wanted.items() if copies[0].dtype is None})
         previous = ranks
         del exact, rounded, plain, expected, wanted  # Free them before the next step is computed.
+    if not first_finding(found.compiled):
+        found.compiled += wrong_rows.findings()
     return found
 
 

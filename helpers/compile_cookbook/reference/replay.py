@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..core.formats.results import TOTAL_NORM
 from ..core.recording import Step, Table, in_memory
 from ..core.seeding import seeded
 from ..core.torch_private import map_tensors
@@ -87,13 +88,16 @@ class OneProcess:
                 (loss / (accumulate * len(groups))).backward()
                 total += loss.item() / accumulate
             found |= dict.fromkeys(group, (total, in_memory(_copy(structure.buffers(self.model)))))
+        unclipped: Table = {}
         if plan.loop.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.parameters.values(), plan.loop.clip_norm)
+            norm = nn.utils.clip_grad_norm_(self.parameters.values(), plan.loop.clip_norm)
+            unclipped = in_memory({TOTAL_NORM: norm.reshape(1).cpu()})
         gradients = in_memory(
             {n: None if p.grad is None else p.grad.to_dense() for n, p in self.parameters.items()}
         )
         return [
-            Step(loss, gradients, buffers=buffers) for _, (loss, buffers) in sorted(found.items())
+            Step(loss, gradients, buffers=buffers, unclipped=unclipped)
+            for _, (loss, buffers) in sorted(found.items())
         ]
 
     def compute_nudged(self, number: int, previous: Sequence[Step] | None, sign: int) -> list[Step]:

@@ -25,6 +25,7 @@ def _worst(result: ResultData) -> str:
     """Describe the comparison whose error is largest in proportion to its tolerance."""
     row = max(result.worst, key=lambda row: row.ratio)
     what = "the loss" if row.kind == "loss" else f"{row.name} ({row.kind})"
+    what = row.name if row.kind == "output" else what
     how = row.problem or f"is off by {row.error:.1e}, and the tolerance is {row.allowance:.1e}"
     return f"Worst comparison: at step {row.step}, {what} {how}."
 
@@ -54,6 +55,9 @@ def result(result: ResultData) -> str:
             f"{failure.who.capitalize()}:",
             *(f"  {line}" for line in shown or [failure.summary]),
         ]
+    if other := result.eager_failure:
+        shown = other.story.splitlines()[-_TRACEBACK_LINES:] or [other.summary]
+        lines += [f"{other.who.capitalize()}, without compile:", *(f"  {line}" for line in shown)]
     if block := cause.upstream_report(result):
         lines += ["For a report to PyTorch:", block]
     advice = [*facts.advice(result).items(), *facts.warnings(result)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..check.asking import CauseSearch
 from ..report.result import Result, save_with_page
-from .request import STEPS, TIMEOUT, WORLD_SIZE, ScriptRequest
+from .request import TIMEOUT, WORLD_SIZE, ScriptRequest
 from .session import open_session
 
 
@@ -16,7 +16,7 @@ def check_script(
     args: Sequence[object] = (),
     *,
     world_size: int = WORLD_SIZE,
-    steps: int = STEPS,
+    steps: int | None = None,
     timeout: float = TIMEOUT,
     module: bool = False,
     command: bool = False,
@@ -31,8 +31,10 @@ def check_script(
     With `module`, `script` is a module, as for `torchrun -m`. With `command`, it is a program
     that starts its own ranks. `device="cpu"` runs a script that was written for CUDA on CPUs.
 
-    It is stopped after `steps` steps of each optimizer, or after `timeout` seconds a run. `out` is
-    a folder for the JSON, an HTML report, the logs and the new files of the compiled run.
+    It is followed to the end of a shortened epoch, and for as long as its steps are cheap. With
+    `steps`, it is stopped after that many steps of each optimizer. A run may take `timeout`
+    seconds. `out` is a folder for the JSON, an HTML report, the logs and the new files of the
+    compiled run.
 
     A `quick` check asks only whether compiled code ran, whether it matches eager in the first
     steps, and whether the replicas agree. It does not search for the cause of a failure.
@@ -54,7 +56,7 @@ def run_request(request: ScriptRequest, *, find_cause: bool = True) -> Result:
     search = find_cause and not request.quick
     cause_search = CauseSearch.FURTHER_RUNS if search else CauseSearch.KNOWN_FAULTS
     with open_session(request, "check") as session:
-        result = session.judge(session.plan_check(cause_search=cause_search))
+        result = session.judge(session.plan_check(cause_search=cause_search, goes_further=True))
         files, logs = session.files(keep=True), session.runs.logs()
         result = replace(result, files=files, network=session.network(), logs=logs)
     if request.out:  # The logs are left out here because the journal has already written them.

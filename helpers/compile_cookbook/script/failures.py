@@ -14,6 +14,16 @@ _BELOW_THE_SCRIPT = re.compile(
 _OWN_FRAMES = re.compile(r'  File "compile_cookbook/[^\n]*\n(?:    [^\n]*\n)*')
 
 
+def _raised_by_an_instrument(failure: Failure) -> bool:
+    """Return whether the innermost frame is ours, and did more than pass the script's call on."""
+    innermost = failure.story.rpartition('File "')[2].splitlines()[:2]
+    if not failure.exception or len(innermost) < 2:
+        return False
+    place, code = innermost
+    passes_on = re.search(r"\*(args|given|rest|widened|\()|raise StopIteration", code)
+    return place.startswith("compile_cookbook/instrument/") and not passes_on
+
+
 def for_its_author(failure: Failure, log: str, *, timed_out: bool) -> Failure:
     """Remove this package's frames from the traceback of a failure.
 
@@ -21,6 +31,10 @@ def for_its_author(failure: Failure, log: str, *, timed_out: bool) -> Failure:
     """
     if failure.exception == "ObserverError":
         return failure
+    if _raised_by_an_instrument(failure):
+        return replace(
+            failure, summary=f"ObserverError: {failure.summary}", exception="ObserverError"
+        )
     traceback = _OWN_FRAMES.sub("", _BELOW_THE_SCRIPT.sub("", failure.story) + "\n").strip()
     if failure.exception == "SystemExit":
         printed = log.partition("Traceback (")[0].strip().removesuffix(failure.summary)

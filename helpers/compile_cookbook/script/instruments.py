@@ -10,12 +10,15 @@ from ..core import torch_private
 from ..core.recording import Event
 from ..core.store import Store
 from ..instrument import cuda_emulation
+from ..instrument.changes import GoFurther, RecordToStep
 from ..instrument.compiler.fx_graph import CompiledGraph
+from ..instrument.further import Further
 from ..instrument.hooks import OptimizerHooks
 from ..instrument.inspection.parameters import mark_empty_tensors
 from ..instrument.rank import Rank
 from ..instrument.recorder import OpenStep, Recorder
 from ..instrument.stopping import Stopper
+from ..instrument.unclipped import UnclippedGradients
 from .instructions import RunInstructions
 
 # The folders of the caches are read each time that they are needed.
@@ -76,7 +79,9 @@ def install_instruments(
     records, followed_path = instructions.records, instructions.followed
     store = Store(records.parent, records.name)
     followed = Store(followed_path.parent, followed_path.name) if followed_path else None
-    rank = Rank(instructions.spec, store, followed, {"script_steps": settings.steps}, is_rank)
+    longer = instructions.spec.get(RecordToStep)
+    options = {"script_steps": max(settings.steps, longer.step if longer else 0)}
+    rank = Rank(instructions.spec, store, followed, options, is_rank)
     rank.apply_changes()
     if not rank.is_recorded:
         return rank, lambda: None
@@ -84,11 +89,16 @@ def install_instruments(
         _require_unchanged_compiler_variables(instructions, rank.recorder)
     mark_empty_tensors()
     watch_until = instructions.deadline - 0.2 * settings.timeout
-    stopper = Stopper(rank, steps=settings.steps, watch_until=watch_until)
+    further, half_time = None, instructions.deadline - 0.5 * settings.timeout
+    if asked := instructions.spec.get(GoFurther):
+        further = Further(rank, settings.steps, half_time, shortens_epochs=asked.shortens_epochs)
+    stopper = Stopper(rank, further, steps=settings.steps, watch_until=watch_until)
+    torch_private.count_sends_and_receives()
     OptimizerHooks(
         rank.recorder,
         before_backward=_watch_float32_regions(rank.recorder),
         is_watched=is_rank,
         after_step=stopper.after_step,
+        unclipped=UnclippedGradients(rank.recorder),
     ).install()
     return rank, stopper.script_ended

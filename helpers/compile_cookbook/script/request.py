@@ -95,6 +95,7 @@ class ScriptRequest:
     allow_writes: bool = False
     allow_network: bool = False
     quick: bool = False
+    has_step_limit: bool = False  # The user said how many steps to check.
 
     @classmethod
     def of(
@@ -109,6 +110,7 @@ class ScriptRequest:
         allow_writes: bool = False,
         allow_network: bool = False,
         quick: bool = False,
+        steps: object = None,
         **parameters: object,
     ) -> Self:
         """Validate the arguments of `check_script`, and raise UsageError if one is wrong."""
@@ -120,13 +122,16 @@ class ScriptRequest:
             raise UsageError(
                 f"device can only be cpu, not {device!r}. Without it, the script picks its own."
             )
+        parameters["steps"] = STEPS if steps is None else steps
         settings, argv = Settings().updated(parameters), [os.fspath(script), *map(str, args)]
         form: Form = "command" if command else "module" if module else "script"
         path = _find_program(*argv) if command else _find_module(argv[0]) if module else None
         folder = None if out is None else writable_directory("--out", os.fspath(out))
         path = path or _find_script(argv[0], argv[1:])
         allowed = allow_writes, allow_network
-        return cls(path, argv, settings, folder, form, bool(device), *allowed, quick)
+        return cls(
+            path, argv, settings, folder, form, bool(device), *allowed, quick, steps is not None
+        )
 
     @property
     def name(self) -> str:

@@ -22,6 +22,7 @@ from ..report.progress import progress
 from ..report.result import Result, new_result, with_notes
 from ..sandbox.protection import open_sandbox
 from ..sandbox.written import move_new_files
+from . import how_far
 from .journal import Journal
 from .launching import launcher_for, sandbox_options
 from .request import ScriptRequest
@@ -36,7 +37,9 @@ class Session:
     runs: ScriptRuns
     started: float
 
-    def plan_check(self, *eager_changes: RankChange, cause_search: CauseSearch) -> Check:
+    def plan_check(
+        self, *eager_changes: RankChange, cause_search: CauseSearch, goes_further: bool = False
+    ) -> Check:
         """Decide which runs the check compares.
 
         This already makes the eager run, because only a run shows how the script must be started.
@@ -44,11 +47,17 @@ class Session:
         request, settings = self.request, self.request.settings
         size = None if request.form == "command" else settings.world_size
         eager = RunSpec("without compile", compiled=False, world_size=size)
-        eager = self._find_how_to_start(eager.changed(changes.Inspect(), *eager_changes))
+        eager, notes = eager.changed(changes.Inspect(), *eager_changes), tuple[Remark, ...]()
+        has_gpus = bool(self.machine.gpus)
+        blame = partial(blame_surroundings, request, self.runs.sandbox, has_gpus)
+        if goes_further and not (request.quick or request.has_step_limit):
+            eager, notes = how_far.allow(eager, request)
+        eager = self._find_how_to_start(eager)
+        if eager.get(changes.GoFurther):
+            eager, notes = how_far.settle(eager, self.runs, blame)
         kept = tuple(change for change in eager.changes if not change.only_in_main_run)
         compiled = replace(eager, label="as written", compiled=True, follows=eager, changes=kept)
         compiled = compiled.changed(changes.FollowGradients(), changes.DrawLikeEager())
-        has_gpus = bool(self.machine.gpus)
         return Check(
             self.runs,
             compiled if request.quick else compiled.changed(changes.RunUntilSettled()),
@@ -59,7 +68,8 @@ class Session:
             is_script=True,
             quick=request.quick,
             cause_search=cause_search,
-            blame_surroundings=partial(blame_surroundings, request, self.runs.sandbox, has_gpus),
+            blame_surroundings=blame,
+            notes=notes,
         )
 
     def _find_how_to_start(self, spec: RunSpec) -> RunSpec:
@@ -171,6 +181,8 @@ def _notes(evidence: Evidence, asked: int) -> Iterator[Remark]:
         yield Remark(Note.ENDED_EARLY, steps=taken)
     if (watched := min(len(facts.losses) for facts in compiled.ranks)) > len(compiled.steps):
         yield Remark(Note.WATCHED_LONGER, steps=watched)
+    if Event.EPOCH_SHORTENED in compiled.events:
+        yield Remark(Note.EPOCHS_SHORTENED)
     if Event.PROJECTED in compiled.events:
         yield Remark(Note.PROJECTED)
     if Event.FALLBACK_RANDOM in compiled.events:

@@ -21,6 +21,8 @@ def blame_surroundings(
 ) -> Diagnosis | None:
     """Return a diagnosis if a missing GPU or the sandbox explains the outcome, or else None."""
     emulated = request.emulates_cuda
+    if decision.obstacle and decision.obstacle.kind is Obstacle.OBSERVER_FAILED:
+        return Diagnosis(Decision("unsupported", obstacle=decision.obstacle))
     if decision.verdict == "error":
         failure = decision.failures[0]
         if emulated and (what := gpus.needs_a_gpu(failure)):

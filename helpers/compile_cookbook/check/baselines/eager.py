@@ -1,15 +1,27 @@
 """Comparing a job with itself in eager mode. A job that agrees at once needs only two runs."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ...core.formats.results import Note, Obstacle, Question, Remark
-from ...core.recording import Recording
-from ...instrument.changes import Inspect, LowPrecisionNoise, RoundingNoise, RunToStep
+from ...core.formats.results import Comparison, Note, Obstacle, Question, Remark
+from ...core.recording import Event, Recording
+from ...instrument.changes import (
+    GoFurther,
+    HigherPrecision,
+    Inspect,
+    LowPrecisionNoise,
+    RecordToStep,
+    RoundingNoise,
+    RunToStep,
+)
 from ...judge import runs as judge
 from ...judge.compare import Steps, has_signal
 from ...judge.decide import first_finding
+from ...judge.referee import refereed
 from ...judge.tolerances import Precision, against_eager, between_ranks, coarsest_rounding
+from ...report.sentences.verdict import sentence
 from ..asking import Answer, Check, Pair, ReplicaRules, stopped_early
+from ..faults import was_compiling
 from .replica_exceptions import find_exceptions
 
 _QUESTION = Question.MATCHES_EAGER
@@ -54,10 +66,17 @@ class EagerBaseline:
 def _aligned(check: Check, compiled: Recording, eager: Recording) -> Pair:
     if compiled.failures or eager.failures:
         return Pair(check, compiled, eager, steps=[0] * len(compiled.ranks))
-    aligned = judge.align(compiled, eager)
-    pair = Pair(check, compiled, eager, steps=[aligned.steps] * len(eager.ranks))
-    if aligned.remark and isinstance(aligned.remark.kind, Note):
-        return replace(pair, notes=[aligned.remark])
+    aligned, first = judge.align(compiled, eager), 0
+    if check.eager.get(GoFurther) or check.eager.get(RecordToStep):
+        first = judge.first_steps(eager.steps, check.steps)
+    pair = Pair(check, compiled, eager, [aligned.steps] * len(eager.ranks), first_steps=first)
+    if not aligned.remark or isinstance(aligned.remark.kind, Note):
+        return replace(pair, notes=[aligned.remark] if aligned.remark else [])
+    if aligned.steps >= first > 0 and Event.WENT_FURTHER in eager.events:
+        why = sentence(aligned.remark)
+        return replace(pair, notes=[Remark(Note.STOPPED_SOONER, step=aligned.steps, why=why)])
+    if aligned.remark.kind is Obstacle.OTHER_PARAMETERS:
+        pair = replace(pair, steps=[0] * len(eager.ranks))
     return replace(pair, obstacle=aligned.remark)
 
 
@@ -69,6 +88,11 @@ def _compared_steps(pair: Pair) -> tuple[Steps, Steps]:
 def _after_a_failure_with_compile(check: Check, compiled: Recording, eager: Recording) -> Pair:
     """The compiled run may have failed in a step that the eager run never reached."""
     failed_at = 1 + max(len(facts.losses) for facts in compiled.ranks)
+    went_further = Event.WENT_FURTHER in compiled.events
+    if went_further and compiled.timed_out and was_compiling(compiled.failures):
+        pair = _aligned(check, replace(compiled, failures=[], timed_out=False), eager)
+        why = "The compiled run was still compiling when its time ran out."
+        return replace(pair, notes=[Remark(Note.STOPPED_SOONER, step=pair.steps[0], why=why)])
     again = check.runs.get(check.eager_again("without compile again", RunToStep(failed_at)))
     if again.failures and len(again.steps) < len(eager.steps):
         only_once = Remark(Obstacle.RUNS_ONLY_ONCE, failure=compiled.failures[0])
@@ -95,49 +119,94 @@ def _unknown(kind: Obstacle, **facts: object) -> Answer:
     return Answer(_QUESTION, obstacle=Remark(kind, **facts))
 
 
+@dataclass(frozen=True)
+class _Yardstick:
+    """The two runs, and all that further runs have shown about their rounding so far."""
+
+    compiled: Steps
+    eager: Steps
+    precision: Precision
+    rounded: tuple[Steps, ...] = ()
+    referee: Steps = ()
+
+    @cached_property
+    def rows(self) -> list[Comparison]:
+        rows = judge.compare_runs(self.compiled, self.eager, self.precision, self.rounded)
+        if self.referee and first_finding(rows):
+            return refereed(rows, self.compiled, self.eager, self.referee, self.precision)
+        return rows
+
+
 def _compare(check: Check, compiled: Steps, eager: Steps, wrong_anyway: bool) -> Answer:
     precision = against_eager(compiled)
     if name := judge.first_unequal_start(compiled, eager, precision):
         seeds = [[step.conditions.seed for step in run[0]] for run in (compiled, eager)]
         return _unknown(Obstacle.UNEQUAL_START, name=name, other_seed=seeds[0] != seeds[1])
-    calibration: list[Steps] = []
-    rows = judge.compare_runs(compiled, eager, precision)
-    if first_finding(rows) and wrong_anyway:
+    found = _Yardstick(compiled, eager, precision)
+    if first_finding(found.rows) and wrong_anyway:
         return Answer(
             _QUESTION, skipped="The replicas differ even without compile. Fix that first."
         )
-    if first_finding(rows) and coarsest_rounding(compiled):
+    if first_finding(found.rows) and coarsest_rounding(compiled):
+        outcome = _allow_for_low_precision(check, found)
+        if isinstance(outcome, Answer):
+            return outcome
+        found = outcome
+    if first_finding(found.rows):
+        answer = _rule_out_chance(check, found)
+        return _rule_out_random_numbers(answer, compiled, eager, found.precision)
+    obstacle = None if any(map(has_signal, eager)) else Remark(Obstacle.NO_GRADIENTS)
+    notes = [Remark(Note.REFEREED)] if found.referee else []
+    return Answer(_QUESTION, comparisons=found.rows, obstacle=obstacle, notes=notes)
+
+
+def _allow_for_low_precision(check: Check, found: _Yardstick) -> _Yardstick | Answer:
+    """Measure what 16-bit rounding does to the job, and then ask a run in float32 if need be."""
+    eager = found.eager
+    if any(row.failed and row.kind != "update" for row in found.rows):
         noisy = check.runs.get(check.eager_again("calibrating low precision", LowPrecisionNoise()))
         if len(noisy.steps) < len(eager):
-            return _unknown(Obstacle.NOT_REPEATABLE, row=None)
-        low_names = judge.low_precision_names(noisy.steps, eager, precision)
-        precision, calibration = replace(precision, low_names=low_names), [noisy.steps]
-        rows = judge.compare_runs(compiled, eager, precision, calibration)
-    if first_finding(rows):
-        answer = _rule_out_chance(check, compiled, eager, precision, calibration)
-        return _rule_out_random_numbers(answer, compiled, eager, precision)
-    obstacle = None if any(map(has_signal, eager)) else Remark(Obstacle.NO_GRADIENTS)
-    return Answer(_QUESTION, comparisons=rows, obstacle=obstacle)
+            return _could_not_calibrate(noisy)
+        low_names = judge.low_precision_names(noisy.steps, eager, found.precision)
+        precision = replace(found.precision, low_names=low_names)
+        found = replace(found, precision=precision, rounded=(noisy.steps,))
+    failed = [row for row in found.rows if row.failed]
+    if not failed or all(row.problem or row.scale is not None for row in failed):
+        return found
+    only_updates = all(row.kind == "update" for row in failed)
+    has_16_bit_update = any(s.conditions.low_precision_update for r in found.compiled for s in r)
+    if only_updates and not has_16_bit_update:
+        return found
+    referee = check.runs.get(check.eager_again("in float32", HigherPrecision(only_updates)))
+    if len(referee.steps) >= len(eager):
+        return replace(found, referee=referee.steps)
+    return _could_not_calibrate(referee) if only_updates else found
 
 
-def _rule_out_chance(
-    check: Check, compiled: Steps, eager: Steps, precision: Precision, calibration: list[Steps]
-) -> Answer:
+def _could_not_calibrate(run: Recording) -> Answer:
+    if run.failures:
+        return _unknown(Obstacle.CALIBRATION_FAILED, failure=run.failures[0])
+    return _unknown(Obstacle.NOT_REPEATABLE, row=None)
+
+
+def _rule_out_chance(check: Check, found: _Yardstick) -> Answer:
     """Before compile is blamed: does the job repeat itself, and what does rounding do to it?"""
-    rounded = [check.runs.get(check.eager_again("without compile again")).steps]
-    differs = first_finding(judge.compare_runs(rounded[0], eager, precision, calibration))
-    if differs or len(rounded[0]) < len(eager):
+    again = check.runs.get(check.eager_again("without compile again")).steps
+    rows = judge.compare_runs(again, found.eager, found.precision, found.rounded)
+    differs = first_finding(row for row in rows if not row.is_supplementary)
+    if differs or len(again) < len(found.eager):
         return _unknown(Obstacle.NOT_REPEATABLE, row=differs)
+    found = replace(found, rounded=(*found.rounded, again))
     for sign in (1, -1):
         noisy = check.runs.get(check.eager_again("with other rounding", RoundingNoise(sign)))
-        rounded.append(noisy.steps)
-        rows = judge.compare_runs(compiled, eager, precision, calibration + rounded)
-        if not (culprit := first_finding(rows)):
+        found = replace(found, rounded=(*found.rounded, noisy.steps))
+        if not (culprit := first_finding(found.rows)):
             wider = Remark(Note.WIDER_TOLERANCE, steps=[])
-            return Answer(_QUESTION, comparisons=rows, notes=[wider])
-        if any(row.problem or row.error > _GROSS_ERROR for row in rows if row.step == culprit.step):
+            return Answer(_QUESTION, comparisons=found.rows, notes=[wider])
+        at_step = (row for row in found.rows if row.step == culprit.step)
+        if any(row.problem or row.error > _GROSS_ERROR for row in at_step):
             break
-    return Answer(_QUESTION, comparisons=rows)
+    return Answer(_QUESTION, comparisons=found.rows)
 
 
 def _rule_out_random_numbers(
@@ -145,6 +214,8 @@ def _rule_out_random_numbers(
 ) -> Answer:
     """Runs that differ from the forward pass on may only have drawn other random numbers."""
     if not (culprit := first_finding(answer.comparisons)):
+        return answer
+    if culprit.kind == "output":  # The comparison of calls has allowed for random numbers.
         return answer
     have, want = compiled[culprit.step - 1], eager[culprit.step - 1]
     if judge.same_forward(have, want, precision):

@@ -9,7 +9,7 @@ from ...core.formats.results import Comparison, Failure, Note, Obstacle, Questio
 from ...core.recording import Recording
 from ...core.spec import RunSpec
 from ...core.store import Store
-from ...instrument.changes import Inspect
+from ...instrument.changes import Inspect, NudgeWeights
 from ...judge.decide import first_finding
 from ...judge.runs import replaced_numpy, same_forward
 from ...judge.tolerances import against_eager
@@ -100,7 +100,10 @@ class OneProcessBaseline:
             )
             arguments = self.plan, pair.compiled.steps, eager, store
             task = partial(reference.replay, *arguments, may_draw=self.may_draw)
-            self.replays[spec] = self.in_one_process("the reference", task)
+            self.replays[spec] = replay = self.in_one_process("the reference", task)
+            if spec.get(NudgeWeights) and isinstance(replay, Replay):
+                for rows in (replay.compiled, replay.eager):  # The first update includes the nudge.
+                    rows[:] = [row for row in rows if (row.step, row.kind) != (1, "update")]
         return self.replays[spec]
 
     def _eager_comparisons(self, pair: Pair, replay: Replay) -> list[Comparison]:

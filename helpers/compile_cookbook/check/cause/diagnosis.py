@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from ...core.formats.results import CompilerPart
 from ...core.recording import Recording
 from ...instrument.changes import CompilerChange, ProbeModules, RunToStep
 from .. import faults
 from ..asking import CauseSearch, Compared, Diagnosis
 from ..comparison import compare
+from ..second_opinions import with_other_calls
 from .search import search
 
 
@@ -33,8 +33,8 @@ class _Experiments:
                 failed.failures and failed.failures[0].exception == run.failures[0].exception
             )
             return False if same_error and not run.timed_out else None
-        verdict = compare(check.baseline.pair(check.with_compiled(spec))).decision.verdict
-        return {"pass": True, "mismatch": False}.get(verdict)
+        compared = with_other_calls(compare(check.baseline.pair(check.with_compiled(spec))))
+        return {"pass": True, "mismatch": False}.get(compared.decision.verdict)
 
     def probe(self, step: int, *, compiled: bool) -> Recording:
         check = self.compared.pair.check
@@ -61,6 +61,5 @@ def diagnose(compared: Compared) -> Diagnosis:
     runs_before = len(check.runs)
     found = search(decision, evidence, fault, _Experiments(compared))
     cause = replace(found.cause, runs=len(check.runs) - runs_before)
-    fault = faults.STALE_CACHE if cause.part is CompilerPart.CACHE else found.fault
-    fault = fault or (faults.UNKNOWN if decision.culprit else None)
+    fault = found.fault or (faults.UNKNOWN if decision.culprit else None)
     return Diagnosis(replace(decision, culprit=found.culprit), fault, cause)

@@ -18,6 +18,11 @@ _NO_DRIVER = re.compile(
     r"NVIDIA driver|No CUDA GPUs|not compiled with CUDA|CUDA_HOME|libcuda|dummy base class"
     r"|'CUDA' backend|from the 'CPU' backend|_cuda_\w+|cudaError|CUDA (error|driver)"
 )
+_GLOO_LACKS = re.compile(
+    r"gloo.*(not |un)(support|implement)|((not |un)support|cannot use).*gloo|not implemented.*Work"
+    r"|Work::\w+ not implemented|Invalid scalar type",
+    re.I,
+)
 _MENTIONS_GPU = re.compile(
     r"(?<![\w/-])(cuda|nccl|gpus?|nvidia)(?![\w-]|\.py)|is_cuda|NCCL|_cuda_", re.I
 )
@@ -53,6 +58,13 @@ def needs_a_gpu(failure: Failure) -> str | None:
         return "a CUDA graph that the script captures itself"
     if re.search(r"assert .*(is_cuda|\.device(\.type)? ==|== .nccl)", text):
         return "code that asserts that it is on a GPU"
+    if _GLOO_LACKS.search(failure.summary):
+        called = re.findall(r'distributed_c10d\.py", line \d+, in (\w+)', traceback)
+        return f"{called[0] if called else 'a collective'} in a form that gloo lacks"
+    if missing := re.search(
+        r"'_(Event|Stream|DeviceProperties)' .*no attribute '(\w+)'", failure.summary
+    ):
+        return f"the attribute {missing[2]} of CUDA's {missing[1]}"
     if _NO_DRIVER.search(failure.summary):
         called = re.findall(r'File "torch/[^"]+", line \d+, in (\w+)', traceback)
         return f"torch's {called[0]}" if called else "a CUDA call"

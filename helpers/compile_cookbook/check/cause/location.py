@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...core.formats.results import Cause, Comparison
+from ...core.formats.results import TOTAL_NORM, Cause, Comparison
 from ...core.observations import Inspection, Probe
 
 _FLOOR, _LOW_PRECISION_FLOOR = 2e-4, 1.2e-2
-_OWNER = re.compile(r"(?:^|\.)[^.]*?((?: in model \d+)?)(?:, evaluation \d+)?$")
+_OWNER = re.compile(
+    r"(?:^|\.)[^.]*?((?: in model \d+)?)(?:, evaluation \d+| before any clipping)?$"
+)
 
 
 def owner(name: str) -> str:
@@ -91,7 +93,8 @@ def by_parameters(wrong: Sequence[Comparison], order: Sequence[Probe]) -> Cause 
     fault. For a buffer or an update, the first layer is used.
     """
     position = {probe.module: index for index, probe in enumerate(order) if not probe.backward}
-    owners = [owner(row.name) for row in wrong if row.kind in ("gradient", "buffer", "update")]
+    named = (row for row in wrong if row.name != TOTAL_NORM)
+    owners = [owner(row.name) for row in named if row.kind in ("gradient", "buffer", "update")]
     if not owners:
         return None
     use_first_layer = wrong[0].kind != "gradient"

@@ -16,7 +16,7 @@ from ...instrument.changes import NO_CACHE, CompilerChange, Setting
 from ...judge.decide import Decision, Evidence
 from ...judge.factor import TYPICAL
 from ...judge.tolerances import coarsest_rounding
-from ..faults import Fault
+from ..faults import STALE_CACHE, Fault, reused_graph
 from . import location
 
 _NO_SPLIT = Setting("torch._dynamo.config", "optimize_ddp", False)
@@ -43,6 +43,12 @@ def describe(change: CompilerChange) -> str:
     parts = [f'backend="{change.backend}"'] if change.backend else []
     if change.eager_module:
         parts.append(f"@torch.compiler.disable on the forward of {change.eager_module}")
+    if change.floats_as_tensors:
+        parts.append("each Python float passed to compiled code as a tensor")
+    if change.eager_for_input_gradients:
+        parts.append("the calls whose input requires a gradient left uncompiled")
+    if change.empty_cache:
+        parts.append("an empty compile cache")
     return " and ".join([*parts, *map(str, change.settings)])
 
 
@@ -114,7 +120,7 @@ def _locate(
 
 def _nearest(culprit: Comparison, evidence: Evidence, module: str | None) -> Comparison:
     """Return a failed comparison inside `module` if there is one, and otherwise `culprit`."""
-    if module is None or culprit.name == TYPICAL:
+    if module is None or culprit.name == TYPICAL or culprit.kind == "output":
         return culprit
     inside = (row for row in _wrong_at(culprit, evidence) if location.is_inside(row.name, module))
     return next(inside, culprit)
@@ -131,10 +137,19 @@ def search(
         trials.append(Trial(describe(change), experiments.passes(change)))
         return trials[-1].passed
 
-    if fault and fault.remedy and not passes(fault.remedy[1]):
-        fault = None
+    while fault and fault.remedy and not passes(fault.remedy[1]):
+        fault = fault.otherwise
     remedy = fault.remedy if fault else None
     part, change = remedy or _bisect(_stages(evidence.compiled_run, evidence.eager_run), passes)
+    if part is CompilerPart.CACHE and not remedy:
+        # Deleting the cache does not help if the run itself writes the entry that it misuses.
+        if passes(empty := CompilerChange(empty_cache=True)):
+            fault, change = STALE_CACHE, empty
+        else:
+            as_tensors = CompilerChange(floats_as_tensors=True)
+            is_about_floats = bool(passes(as_tensors))
+            fault = reused_graph(evidence.compiled_run, is_about_floats=is_about_floats)
+            change = as_tensors if is_about_floats else change
     culprit = decision.culprit
     if fault and fault.at:
         cause = fault.at

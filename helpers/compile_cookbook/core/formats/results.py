@@ -18,8 +18,11 @@ Verdict = Literal[
 ]
 # What kept a script from changing the user's files. Only older result files have "python".
 Protection = Literal["overlay", "read_only", "landlock", "none", "python"]
-# A step computes them in this order.
-Kind = Literal["loss", "gradient", "update", "buffer", "replica"]
+# Of several differences in one step, the one whose kind comes first here is reported. An "output"
+# is a tensor that a call of compiled code returned or changed.
+Kind = Literal["loss", "gradient", "update", "buffer", "replica", "output"]
+UNCLIPPED = " before any clipping"  # This ends the name of a gradient as `backward` left it.
+TOTAL_NORM = f"the whole model{UNCLIPPED}"  # A recipe records only the norm of this gradient.
 
 
 class Problem(StrEnum):
@@ -31,6 +34,8 @@ class Problem(StrEnum):
     NOT_NONE = "is set where None is expected"
     NOT_FINITE = "is not finite"
     NOT_COVERED = "has shards that do not add up to the whole"
+    REVERSED = "goes in the wrong direction"
+    LOST = "leaves the weight unchanged"
 
 
 class Obstacle(StrEnum):
@@ -59,6 +64,7 @@ class Obstacle(StrEnum):
     SWAMPED = auto()
     UNINITIALISED = auto()
     STILL_RECOMPILING = auto()
+    CALIBRATION_FAILED = auto()
     NEEDS_GPU = auto()  # Its verdict is unsupported.
     WRITE_REFUSED = auto()
     NEEDS_NETWORK = auto()
@@ -96,6 +102,12 @@ class Note(StrEnum):
     CUDA_EMULATED = "rehearsal"
     OWN_RANKS = auto()
     REPLICAS_NOT_CHECKED = auto()
+    NUDGED = auto()
+    REFEREED = auto()
+    EPOCHS_SHORTENED = auto()
+    EPOCHS_KEPT = auto()
+    STOPPED_SOONER = auto()
+    UNTESTED_TORCH = auto()
 
 
 class WarningKind(StrEnum):
@@ -108,6 +120,7 @@ class WarningKind(StrEnum):
     PREFIX_IN_LOAD = auto()
     PREFIX_IN_COPY = auto()
     CHECKPOINT_DOES_NOT_LOAD = auto()
+    GRADIENTS_NOT_TESTED = auto()
 
 
 class Question(StrEnum):
@@ -178,6 +191,13 @@ class Comparison:
     # shapes.
     problem: Annotated[Problem | str | None, Field(union_mode="left_to_right")] = None
     scale: Number | None = None  # Set when the tensor is the expected one times this factor.
+    # This is False if the expected tensor is so small that a wholly wrong one would pass too.
+    has_signal: bool = True
+
+    @property
+    def is_supplementary(self) -> bool:
+        """Whether the check can still pass if this comparison cannot be judged."""
+        return self.kind == "output" or self.name.endswith(UNCLIPPED)
 
     @property
     def failed(self) -> bool:
@@ -340,6 +360,7 @@ class ResultData:
     compared: int = 0
     ranks: list[RankFacts] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    eager_failure: Failure | None = None  # It is set if the eager run failed in another way.
     float32_flags: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     note_kinds: list[Note | None] = field(default_factory=list)  # One for each note.

@@ -2,9 +2,13 @@
 
 import os
 import re
+import sys
 import sysconfig
 import tempfile
+import traceback
+from functools import cache
 from pathlib import Path
+from types import FrameType
 
 _CELL = re.compile(r"[^\s\"'`(]*ipykernel_\d+/\d+\.py|<ipython-input-[\w-]+>")
 _SITE_PACKAGES = re.compile(r"[^\s\"'`(]*/(?:site|dist)-packages/")
@@ -14,6 +18,7 @@ def is_cell(filename: str) -> bool:
     return bool(_CELL.search(filename))
 
 
+@cache
 def is_library(filename: str) -> bool:
     """Whether this is the code of a package, of Python or of this project, and not the user's."""
     parts = ("-packages/", sysconfig.get_path("stdlib"), "compile_cookbook/", "ipykernel_")
@@ -28,6 +33,26 @@ def is_torchs(filename: str) -> bool:
     A framework's file does not count, because a framework acts on the script's behalf.
     """
     return is_library(filename) and ("/torch/" in filename or "compile_cookbook/" in filename)
+
+
+def current_line(frame: FrameType | None = None) -> str:
+    """Return the innermost `file:line` of the user's code in this thread, or in `frame`'s.
+
+    If the whole job is an installed package, this is the innermost line that is not torch's.
+    """
+    fallback = None
+    for caller, line in traceback.walk_stack(frame or sys._getframe()):
+        file = caller.f_code.co_filename
+        if not is_library(file):
+            return _place(file, line)
+        if not (fallback or is_torchs(file)) and ("-packages/" in file or is_cell(file)):
+            fallback = file, line
+    return _place(*fallback) if fallback else "an unknown place"
+
+
+@cache
+def _place(file: str, line: int) -> str:
+    return portable(f"{file}:{line}")
 
 
 def users_line(text: str, *, innermost_first: bool = False) -> str | None:

@@ -59,6 +59,48 @@ class RunToStep(RankChange):
 
 
 @dataclass(frozen=True)
+class RecordToStep(RankChange):
+    """Record every step up to number `step`, even if the check would stop sooner."""
+
+    step: int
+
+    def apply(self, rank: Rank) -> None:
+        rank.records_to_step = self.step
+
+
+@dataclass(frozen=True)
+class GoFurther(RankChange):
+    """Keep recording a script after its first steps. See instrument/further.py."""
+
+    shortens_epochs: bool = True
+
+    def apply(self, rank: Rank) -> None:
+        """The script's instruments read this change themselves, since it needs their deadline."""
+
+
+@dataclass(frozen=True)
+class NudgeWeights(RankChange):
+    """After the first step, give the weights that are still near zero values of a usual size."""
+
+    def apply(self, rank: Rank) -> None:
+        from . import updates
+
+        updates.nudge_after_first_step(rank.recorder)
+
+
+@dataclass(frozen=True)
+class HigherPrecision(RankChange):
+    """In an eager run, compute in float32 whatever the compiled code computes in 16 bits."""
+
+    only_in_optimizer: bool
+
+    def apply(self, rank: Rank) -> None:
+        from .precision import raise_precision
+
+        raise_precision(rank.recorder, only_in_optimizer=self.only_in_optimizer)
+
+
+@dataclass(frozen=True)
 class OnlyProcessGroups(RankChange):
     """Count a process of a command as a rank only once it has joined a process group."""
 
@@ -84,13 +126,13 @@ class DrawLikeEager(RankChange):
 
 
 @dataclass(frozen=True)
-class NoDropout(RankChange):
-    """Make the dropout functions return their input unchanged."""
+class FixedDropoutMasks(RankChange):
+    """Make the dropout functions drop the same share of elements, but always the same ones."""
 
     def apply(self, rank: Rank) -> None:
         from . import noise
 
-        noise.turn_dropout_off()
+        noise.fix_dropout_masks()
 
 
 @dataclass(frozen=True)
@@ -179,6 +221,10 @@ class CompilerChange(RankChange):
     settings: tuple[Setting, ...] = ()
     backend: str | None = None
     eager_module: str | None = None  # This is the module's name in the plain model.
+    # The remaining fields stand for changes that a user would make to the calls of compiled code.
+    floats_as_tensors: bool = False
+    eager_for_input_gradients: bool = False  # Calls with an input that requires grad stay eager.
+    empty_cache: bool = False
 
     def apply(self, rank: Rank) -> None:
         from . import compiler_settings

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from ...core import torch_private
 from ...core.recording import Event
 from ..compiler import dynamo
+from ..compiler.entry import around_compiled_calls
 from ..compiler.fx_graph import CompiledGraph
 from ..model import structure
 from ..model.models import outermost_modules
@@ -37,6 +40,24 @@ def _leave_eager(name: str) -> None:
                 vars(module.forward)["_left_eager"] = True
 
 
+def _floats_as_tensors(call: Callable[..., Any], target: object, args: Any, kwargs: Any) -> Any:
+    def convert(value: object) -> object:
+        return torch.tensor(value) if type(value) is float else value
+
+    return call(*map(convert, args), **{name: convert(value) for name, value in kwargs.items()})
+
+
+def _eager_for_input_gradients(
+    call: Callable[..., Any], target: object, args: Any, kwargs: Any
+) -> Any:
+    """Run the call eagerly if it may be differentiated with respect to one of its inputs."""
+    inputs = (t for t in torch_private.tensors_in((args, kwargs)) if t.requires_grad)
+    if all(isinstance(tensor, nn.Parameter) or not tensor.is_leaf for tensor in inputs):
+        return call(*args, **kwargs)
+    with torch.compiler.set_stance("force_eager"):
+        return call(*args, **kwargs)
+
+
 def enforce(change: CompilerChange, recorder: Recorder) -> None:
     """Apply `change` now, and again before each compiled call in case the script overrides it."""
 
@@ -47,6 +68,14 @@ def enforce(change: CompilerChange, recorder: Recorder) -> None:
 
     if change.backend:
         os.environ["TORCH_BISECT_BACKEND"] = change.backend
+    if change.floats_as_tensors:
+        around_compiled_calls(_floats_as_tensors)
+    if change.eager_for_input_gradients:
+        around_compiled_calls(_eager_for_input_gradients)
+    if change.empty_cache:
+        # No earlier graph has this tag in its key. The C++ and Triton kernels stay cached.
+        tag = f"{recorder.store.scratch.name}-{recorder.store.name}"
+        torch_private.configure("torch.compiler.config", "cache_key_tag", tag)
     if change.settings or change.eager_module:
         _configure(change)
         dynamo.before_compiled_call(apply_again)

@@ -1,5 +1,6 @@
-"""This module adds rounding noise to a run to measure its effect, and can turn dropout off."""
+"""This module adds rounding noise to a run to measure its effect, and can fix dropout's masks."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 
@@ -15,6 +17,8 @@ from ..flags import read_flags
 
 _MATMUL = re.compile(r"linear|matmul|mm$|einsum|tensordot|attention")
 _EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+_CHUNK = 2**22
+_PRIME = 32749  # Its square fits in the 32-bit integers with which Inductor may index.
 
 
 def _perturbed(tensor: Tensor, roundings: float) -> Tensor:
@@ -23,9 +27,19 @@ def _perturbed(tensor: Tensor, roundings: float) -> Tensor:
     The noise is a function of the value and uses no random number generator. Replicas therefore get
     the same noise, and so does the recomputation under activation checkpointing.
     """
-    value = tensor.detach().float()
-    noise = roundings * torch.finfo(tensor.dtype).eps * value * torch.sin(1e6 * value)
-    return tensor + noise.nan_to_num(0.0, 0.0, 0.0).to(tensor.dtype)
+    size = roundings * torch.finfo(tensor.dtype).eps
+
+    def noise_for(part: Tensor) -> Tensor:
+        value = part.float()
+        return (size * value * torch.sin(1e6 * value)).nan_to_num(0.0, 0.0, 0.0).to(part.dtype)
+
+    if type(tensor) is not Tensor or tensor.numel() <= _CHUNK:
+        return tensor + noise_for(tensor.detach())
+    # A float32 copy of a language model's logits may not fit beside the job, so this makes none.
+    result = tensor.clone(memory_format=torch.contiguous_format)
+    for part in result.detach().view(-1).split(_CHUNK):
+        part += noise_for(part)
+    return result
 
 
 def _is_dense_float(value: object) -> bool:
@@ -40,7 +54,7 @@ def perturb_layers(sign: int) -> None:
 
     def hook(module: nn.Module, inputs: object, output: Any) -> Any:
         has_weights = next(module.parameters(recurse=False), None) is not None
-        if has_weights and _is_dense_float(output) and output.requires_grad:
+        if has_weights and _is_dense_float(output):
             return _perturbed(output, sign * (0.5 if output.element_size() < 4 else 8))
         return None
 
@@ -52,13 +66,40 @@ def perturb_low_precision() -> None:
     torch_private.enter_everywhere(PerturbLowPrecision, patches.Layer.CHANGE)
 
 
-def _no_dropout(input: Tensor, *args: object, **kwargs: object) -> Tensor:
-    return input
+def _with_fixed_mask(unbatched: int | None) -> Callable[..., Tensor]:
+    """Return a dropout function whose mask depends only on the shape and the rate.
+
+    It drops whole channels if `unbatched` is given, which is the number of dimensions of an input
+    that has no batch.
+    """
+
+    def dropout(
+        input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
+        if not training or p == 0:
+            return input
+        shape = list(input.shape)
+        if unbatched is not None:
+            kept = 1 if input.dim() == unbatched else 2
+            shape = shape[:kept] + [1] * (len(shape) - kept)
+        factor: Any = 1 / (1 - p) if p < 1 else 0.0
+        if not isinstance(input, DTensor):  # A DTensor cannot be multiplied by a plain mask.
+            index = torch.arange(math.prod(shape), device=input.device).view(shape) % _PRIME
+            scrambled = (index * 7919 + 12345) % _PRIME * (index + 101) % _PRIME
+            factor = (scrambled >= p * _PRIME).to(input.dtype) * factor
+        return input.mul_(factor) if inplace else input * factor
+
+    return dropout
 
 
-def turn_dropout_off() -> None:
-    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
-        patches.replace(F, name, _no_dropout, patches.Layer.CHANGE)
+def fix_dropout_masks() -> None:
+    for name, unbatched in {
+        "dropout": None,
+        "dropout1d": 2,
+        "dropout2d": 0,
+        "dropout3d": 4,
+    }.items():
+        patches.replace(F, name, _with_fixed_mask(unbatched), patches.Layer.CHANGE)
 
 
 def _summed_in_float32(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,8 +1,11 @@
 """This module reads Dynamo's graphs, graph breaks and recompiles through its private APIs."""
 
+import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any
@@ -11,9 +14,15 @@ import torch
 from torch import Tensor
 
 from ...core import patches
+from ...core.errors import ObserverError
 from .fx_graph import CompiledGraph, describe
 
 _OBSERVER = patches.Layer.OBSERVER
+# For each module of torch that counts its cache hits, this has the counter's group and name.
+_CACHE_COUNTERS = {
+    "torch._functorch._aot_autograd.autograd_cache": ("aot_autograd", "autograd_cache_hit"),
+    "torch._inductor.codecache": ("inductor", "fxgraph_cache_hit"),
+}
 
 
 def on_backward(output: object, action: Callable[[], None]) -> bool:
@@ -112,7 +121,8 @@ def set_eager(eager: bool) -> None:
     """Turn compiled code off or on again. Unlike `set_stance`, it works in a compiled step."""
     from torch._dynamo import eval_frame
 
-    eval_frame._stance = eval_frame.DynamoStance("force_eager" if eager else "default")
+    # `replace` reads the old value, so this raises if a later torch has renamed the attribute.
+    eval_frame._stance = replace(eval_frame._stance, stance="force_eager" if eager else "default")
 
 
 def keep_all_compilation_metrics() -> None:
@@ -128,9 +138,16 @@ def keep_all_compilation_metrics() -> None:
 def cache_hits() -> int:
     from torch._dynamo.utils import counters
 
-    return (
-        counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"]
-    )
+    _require_cache_counters()
+    return sum(counters[group][name] for group, name in _CACHE_COUNTERS.values())
+
+
+@cache
+def _require_cache_counters() -> None:
+    """Raise if torch has renamed a counter. Its value would be 0, and hide a stale cache entry."""
+    for module, (_, name) in _CACHE_COUNTERS.items():
+        if name not in inspect.getsource(importlib.import_module(module)):
+            raise ObserverError(f"torch {torch.__version__} has no counter called {name}")
 
 
 def graph_breaks() -> Iterator[tuple[str, list[FrameSummary], str | None]]:

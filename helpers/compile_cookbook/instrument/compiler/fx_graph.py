@@ -32,6 +32,7 @@ class CompiledGraph:
     # The graph is called under autocast, but has a float32 matmul that needs a gradient.
     float32_matmul: bool
     draws_random: bool
+    is_discrete: bool  # It has an operation, such as argmax, whose result rounding can flip.
     # This matters because a custom operator's Python code is not part of the cache key.
     has_custom_op: bool
     # These are DDPOptimizer's buckets in forward order, as (bytes, parameters). The list is empty
@@ -57,6 +58,14 @@ def _draws_random(node: fx.Node) -> bool:
         given = [*node.args[1:3], rate, node.kwargs.get("training")]
         return not any(isinstance(value, int | float) and not value for value in given)
     return bool(_RANDOM.search(name)) and name != "grid_sample"
+
+
+def _is_discrete(node: fx.Node) -> bool:
+    inputs = (value for source in node.all_input_nodes for value in _values(source))
+    if node.op == "output" or not any(value.is_floating_point() for value in inputs):
+        return False
+    gives_integers = any(not (v.is_floating_point() or v.is_complex()) for v in _values(node))
+    return gives_integers or bool(re.match("round|floor|ceil|trunc|sign", _name(node)))
 
 
 def _is_custom_op(node: fx.Node) -> bool:
@@ -136,6 +145,7 @@ def describe(gm: Any, inputs: list[Any], backend: str, code: CodeType) -> Compil
         low_precision={"bfloat16": "bf16", "float16": "fp16"}.get(low, low),
         float32_matmul=any(map(_float32_matmul, nodes)),
         draws_random=any(map(_draws_random, nodes)),
+        is_discrete=any(map(_is_discrete, nodes)),
         has_custom_op=any(map(_is_custom_op, nodes)),
         buckets=[],
     )

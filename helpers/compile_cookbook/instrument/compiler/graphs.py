@@ -10,6 +10,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any
@@ -43,6 +44,7 @@ class Activity:
     # Some graph took a trainable tensor, whether or not a backward pass followed.
     took_trainable: bool = False
     backward_calls: int = 0  # This counts the calls of `backward` outside any graph.
+    shares_gradients: bool = False  # The step uses gradients from before the previous step.
     drew_random: bool = False
     # A graph used a module's weights, even if they were FSDP's gathered copies.
     used_a_module: bool = False
@@ -63,7 +65,7 @@ class GraphWatcher:
         self.limits: list[GaveUp] = []  # This lists every recompile limit that was hit.
         # This is the first limit that was hit in a training pass of the model.
         self.gave_up: GaveUp | None = None
-        self.on_call: list[Callable[[], None]] = []
+        self.on_call: list[Callable[[CompiledGraph], None]] = []
         # These limits were hit in this step. The bool says whether gradients were enabled.
         self._new_limits: list[tuple[CodeType, bool, GaveUp]] = []
         self._trained_code: set[CodeType] = set()
@@ -82,7 +84,7 @@ class GraphWatcher:
     def _note_limit(self, code: CodeType, limit: str, guard: str) -> None:
         defined = portable(f"{code.co_filename}:{code.co_firstlineno}")
         commented = re.search(r"# (\S+\.py:\d+) in ", guard)
-        where = users_line(guard) or (commented and portable(commented[1])) or defined
+        where = users_line(guard) or (commented and _whole_path(commented[1])) or defined
         found = GaveUp(0, code.co_name, limit, _guard(guard).partition("  # ")[0].strip(), where)
         self._new_limits.append((code, torch.is_grad_enabled(), found))
 
@@ -100,7 +102,7 @@ class GraphWatcher:
             if self.updating:
                 self.activity.in_optimizer.append(graph)
             for listener in self.on_call:
-                listener()
+                listener(graph)
             if not torch.is_grad_enabled():
                 # Compiled autograd skips the hook from `on_backward`, so every graph that awaits a
                 # backward pass is counted here.
@@ -159,7 +161,8 @@ class GraphWatcher:
             if (with_gradients and code in self._trained_code) or not self.compiled_parameters:
                 self.gave_up = self.gave_up or self.limits[-1]
         self._ran |= {graph: None for graphs in counted for graph in graphs}
-        if not used:
+        # A second optimizer that steps on the same gradients has no passes of its own.
+        if not (used or activity.shares_gradients):
             self.uncompiled_steps.append(number)
         reasons = dynamo.recompile_reasons()
         if not warm_up:
@@ -210,9 +213,18 @@ def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
+def _whole_path(place: str) -> str:
+    """Restore the folders that Dynamo left out of a `file:line` because torch is in them too."""
+    file, _, line = place.rpartition(":")
+    own = Path(torch.__file__).parents
+    found = next((folder / file for folder in own if (folder / file).is_file()), file)
+    return portable(f"{found}:{line}")
+
+
 def _guard(reason: str) -> str:
     """Shorten Dynamo's reason for a recompile to the guard that failed."""
     guard = re.sub(r"^\d+/\d+: | \(HINT: .*", "", _first_line(reason))
+    guard = re.sub(r"(?<=# )\S+\.py:\d+(?= in )", lambda place: _whole_path(place[0]), guard)
     return portable(re.sub(" {3,}", "  ", guard))
 
 

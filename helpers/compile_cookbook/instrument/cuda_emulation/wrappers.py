@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ...core import patches
+from ...core import patches, torch_private
 from .tensors import is_gpu, on_cpu
 
 Arguments = dict[str, Any]
@@ -73,7 +73,7 @@ def _mirror_autocast() -> None:
             torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
             return found
 
-        return call
+        return torch_private.untraced(call)
 
     torch.set_autocast_dtype("cuda", torch.get_autocast_dtype("cpu"))
     for name in ("__enter__", "__exit__"):

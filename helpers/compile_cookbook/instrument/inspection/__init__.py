@@ -18,6 +18,7 @@ from ..recorder import OpenStep, Recorder
 from .batches import Batches
 from .names import NameWatcher
 from .parameters import NeverUpdated, uninitialised
+from .saves import watch_saves
 
 
 def _place(module: nn.Module) -> tuple[str, int] | None:
@@ -51,6 +52,7 @@ class Inspector:
         self._uninitialised: dict[str, None] = {}
         self._places: dict[str, str] = {}
         self._root_count = 0
+        watch_saves(recorder)
         recorder.on_begin.append(self._begin_step)
         recorder.on_end.append(self._end_step)
 

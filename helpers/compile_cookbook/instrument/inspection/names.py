@@ -4,8 +4,6 @@
 records what such loops achieved, for comparison with a run in which the names have no prefix.
 """
 
-import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,30 +14,24 @@ from torch import Tensor, nn
 from ...core import patches, torch_private
 from ...core.observations import Names
 from ...core.system.imports import when_imported
-from ...core.system.paths import is_library, is_torchs, portable
+from ...core.system.paths import current_line, is_torchs
 from ..model.models import Models, live
 from ..recorder import OpenStep
 from .digest import digest
 from .loads import PREFIX, Loads, is_tensor, plain_name
 
 
-def _caller() -> str:
-    places = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe())]
-    own = [place for place in places if not is_library(place[0])]
-    return portable("{}:{}".format(*own[0])) if own else "an unknown place"
-
-
 def _called_by_torch() -> bool:
     return is_torchs(patches.caller().f_code.co_filename)
 
 
-def _state_dicts(value: object, depth: int = 3) -> Iterator[dict[Any, Any]]:
+def state_dicts_in(value: object, depth: int = 3) -> Iterator[dict[Any, Any]]:
     """Yield the dicts of named tensors in `value`, such as those in a loaded checkpoint."""
     if isinstance(value, dict) and depth:
         if any(isinstance(key, str) and is_tensor(item) for key, item in value.items()):
             yield value
         for item in value.values():
-            yield from _state_dicts(item, depth - 1)
+            yield from state_dicts_in(item, depth - 1)
 
 
 def copies_of_parameters(
@@ -98,7 +90,8 @@ class NameWatcher:
                 real = {plain_name(name): name for name in own_state(target)}
                 state_dict = {real.get(plain_name(k), k): value for k, value in state_dict.items()}
             outcome = load(target, state_dict, *args, **kw)
-            self._loads.note_load(dict(named(target)), state_dict, outcome.missing_keys, _caller())
+            missing = outcome.missing_keys
+            self._loads.note_load(dict(named(target)), state_dict, missing, current_line())
             # Compare now, because the model may be sharded before the first step.
             if not self._started:
                 self._loads.compare(dict(named(target)))
@@ -112,7 +105,7 @@ class NameWatcher:
 
     def _read_file(self, read: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         found = read(*args, **kwargs)
-        for state in list(_state_dicts(found)):
+        for state in list(state_dicts_in(found)):
             self._offer(state, {})
         return found
 
@@ -120,7 +113,7 @@ class NameWatcher:
         """Note any wrapper prefix in the keys, and remove it in place if plain names are wanted."""
         prefixes = (PREFIX.findall(key) for key in tensors if isinstance(key, str))
         if found := next(filter(None, prefixes), None):
-            self._prefix, self._where = "".join(f"{part}." for part in found), _caller()
+            self._prefix, self._where = "".join(f"{part}." for part in found), current_line()
             if self._plain:
                 items = [
                     (plain_name(k) if isinstance(k, str) else k, v) for k, v in tensors.items()

@@ -33,6 +33,8 @@ class LocalParameter:
     gradient_layout: Layout | None = None
     # Call this after writing to `weight`, to update the framework's other copies.
     after_write: Callable[[], object] = lambda: None
+    # Call this with the result of `gradient()` after writing to it, since it may be a copy.
+    after_gradient_write: Callable[[Tensor], object] = lambda gradient: None
     mesh: tuple[str, ...] = ()  # An example is ("dp 2", "tp 2").
 
 
@@ -115,7 +117,7 @@ def _zero3(parameter: Any) -> LocalParameter:
 
     The padding at the end of the last rank's shard is left out.
     """
-    from deepspeed.utils import safe_get_local_grad
+    from deepspeed.utils import safe_get_local_grad, safe_set_local_grad
 
     group = parameter.ds_process_group
     shard = parameter.ds_tensor
@@ -134,7 +136,15 @@ def _zero3(parameter: Any) -> LocalParameter:
     def gradient() -> Tensor:
         return safe_get_local_grad(parameter)[:numel]
 
-    return LocalParameter(parameter, weight[:numel], layout, gradient, after_write=after_write)
+    def write_back(values: Tensor) -> None:
+        """In 16 bits or with offload, `safe_get_local_grad` returns a float32 copy."""
+        padded = safe_get_local_grad(parameter)
+        padded[:numel] = values
+        safe_set_local_grad(parameter, padded)
+
+    return LocalParameter(
+        parameter, weight[:numel], layout, gradient, None, after_write, write_back
+    )
 
 
 def _zero1_or_2(parameter: Any) -> LocalParameter:
@@ -229,7 +239,9 @@ def data_parallel_ranks(model: nn.Module) -> set[int]:
             found |= set(_ranks(module.process_group))
         elif isinstance(module, FSDPModule):
             state = vars(module._get_fsdp_state())
-            for group in state.get("_fsdp_param_groups", [state.get("_fsdp_param_group")]):
+            # Older releases have one group. If neither name exists, this raises.
+            several = state.get("_fsdp_param_groups")
+            for group in [state["_fsdp_param_group"]] if several is None else several:
                 found |= set(group.mesh_info.mesh.mesh.flatten().tolist() if group else ())
         elif group := vars(module).get("data_parallel_group"):  # This module is DeepSpeed's engine.
             found |= set(_ranks(group) if isinstance(group, dist.ProcessGroup) else ())

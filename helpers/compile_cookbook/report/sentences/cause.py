@@ -35,11 +35,8 @@ def fix(cause: Cause | None, known: str | None) -> str | None:
         return known
     if cause.change:
         return f"{known or ''} The check passes with {cause.change}.".strip()
-    place = f" at {cause.where}" if cause.where else ""
-    return known or (
-        f"No change that was tried makes the check pass. Move the code{place} out of the compiled "
-        f"region, or put it under @torch.compiler.disable."
-    )
+    place = f" Start with the code at {cause.where}." if cause.where else ""
+    return known or f"No change that was tried makes the check pass, so no fix is known.{place}"
 
 
 def trials(cause: Cause) -> list[str]:

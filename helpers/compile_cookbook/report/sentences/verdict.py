@@ -56,6 +56,8 @@ def what_happened(failure: Failure) -> str:
 
 
 def _tensor(row: Comparison) -> str:
+    if row.kind == "output":
+        return row.name
     if row.kind in ("loss", "buffer"):
         return "the loss" if row.kind == "loss" else f"the buffer {row.name}"
     return f"the {row.kind} of {row.name}"
@@ -126,7 +128,8 @@ _UNEQUAL_BACKWARD_PASSES = (
 # Each value is either a format string or a function. Both are given the remark's facts.
 SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[..., str]] = {
     Obstacle.OBSERVER_FAILED: lambda failure: (
-        f"The script's steps could not be recorded: {error_line(failure).partition(': ')[2]}."
+        f"The script's steps could not be recorded: {error_line(failure).partition(': ')[2]}. "
+        f"This is a limit of the check, and not a fault of the script."
     ),
     Obstacle.RUNS_ONLY_ONCE: lambda failure: (
         f"The script's first run went well, and later ones failed with compile and without. "
@@ -162,6 +165,11 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Obstacle.STILL_RECOMPILING: "The script was still recompiling {recompile.function} at step "
     "{recompile.step}, when its time ran short: {recompile.reason}. Raise the timeout.",
     Obstacle.NOT_REPEATABLE: _not_repeatable,
+    Obstacle.CALIBRATION_FAILED: lambda failure: (
+        f"The two runs differ, and the further run that measures how much of that is 16-bit "
+        f"rounding {what_happened(failure)}. That run is slower than the job and needs somewhat "
+        f"more memory, so try a smaller batch."
+    ),
     Obstacle.OTHER_RANDOM_NUMBERS: "The runs differ from the forward pass on, where the model "
     "draws random numbers that compiled code need not draw as eager does. Turn that randomness "
     "off, and check again.",
@@ -203,7 +211,23 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Note.FALLBACK_RANDOM: "Inductor's fallback_random was on, so that both runs draw the same "
     "numbers.",
     Note.DROPOUT_OFF: "The compiled model drew other random numbers than eager, which Inductor may "
-    "do. So both runs were repeated with dropout turned off, and dropout is not checked.",
+    "do. So both runs were repeated with fixed dropout masks, at the script's own rates.",
+    Note.NUDGED: lambda weights: (
+        "Some gradients were too small to test, so both runs were repeated with the weights that "
+        "start at zero moved away from it after step 1."
+        if weights
+        else "The updates were too small to test, so both runs were repeated with a learning rate "
+        "of at least 1e-3."
+    ),
+    Note.REFEREED: "In 16 bits the two runs differ by more than the usual tolerance. The compiled "
+    "run is about as close to a run in float32 as the eager run is, or closer.",
+    Note.EPOCHS_SHORTENED: "The check cut each epoch short, to get to what the script does after "
+    "one. Any file that the script saved is from that short run.",
+    Note.EPOCHS_KEPT: "When the check cut an epoch short, {happened}. The short epoch may be the "
+    "cause, so the check used whole epochs. See whether your real job gets past that line.",
+    Note.STOPPED_SOONER: "Nothing after step {step} was compared. {why}",
+    Note.UNTESTED_TORCH: "torch {version} is newer than any release that this check was tested "
+    "with. The check uses private parts of torch, so it may miss something here.",
     Note.WIDER_TOLERANCE: _wider_tolerance,
     Note.TF32: (
         "float32 operations were allowed to round to {flags}, so the tolerance for low precision "
@@ -273,6 +297,19 @@ def sentence(remark: Remark) -> str:
     return found.format(**remark.facts) if isinstance(found, str) else found(**remark.facts)
 
 
+def other_failure(decision: Decision, evidence: Evidence) -> Failure | None:
+    """Return the eager run's failure, if that is not the one that the compiled run had."""
+    if decision.verdict != "error" or not (evidence.eager_run and evidence.eager_run.failures):
+        return None
+    own, other = decision.failures[0], evidence.eager_run.failures[0]
+
+    def gist(failure: Failure) -> tuple[object, ...]:
+        """Ranks and runs word one error with different numbers, such as ports and sizes."""
+        return failure.exception, re.sub(r"\S*\d\S*", "", error_line(failure))
+
+    return None if gist(own) == gist(other) else other
+
+
 def reason(decision: Decision, evidence: Evidence, timeout: float) -> str:
     """Explain why the check reached its verdict."""
     without_compile_too, ranks = decision.without_compile_too, evidence.compiled_run.ranks
@@ -290,6 +327,11 @@ def reason(decision: Decision, evidence: Evidence, timeout: float) -> str:
         return f"Time ran out after {timeout:g} s {where}{when}."
     if decision.verdict == "error":
         first = decision.failures[0]
+        if other := other_failure(decision, evidence):
+            return (
+                f"With compile, {first.who} {what_happened(first)}. Without compile, {other.who} "
+                f"{what_happened(other)}."
+            )
         context = "With or without" if without_compile_too else "Only with"
         return f"{context} compile, {first.who} {what_happened(first)}."
     if eager := decision.eager_ranks:
@@ -354,7 +396,7 @@ def _mismatch(culprit: Comparison, without_compile_too: bool | None, evidence: E
     ending = {
         True: "it is wrong without compile too",
         False: "it is right without compile"
-        if evidence.has_reference
+        if evidence.has_reference and culprit.kind != "output"
         else "it happens only with compile",
         None: "there is no usable eager run to show whether compile causes it",
     }[without_compile_too]

@@ -80,6 +80,15 @@ def _checkpoint(what: str) -> tuple[str, str]:
     return f"The checkpoint {what}.", f"{fix}."
 
 
+def _not_tested(names: list[str], share: float) -> tuple[str, str]:
+    return (
+        f"{share:.0%} of the trained weights got gradients that were zero or too small to test, "
+        f"so a fault in them would not have been found: {some(names)}.",
+        "Check from a checkpoint that has trained for a while. If the gradients stay this small, "
+        "those weights hardly train.",
+    )
+
+
 _KINDS: dict[object, tuple[Callable[..., tuple[str, str]], str]] = {
     WarningKind.LITTLE_COMPILED: (_little_compiled, "only-a-small-part-of-the-model-is-compiled"),
     WarningKind.LOSS_NOT_FINITE: (_not_finite, "the-loss-is-nan-and-training-goes-on"),
@@ -87,6 +96,7 @@ _KINDS: dict[object, tuple[Callable[..., tuple[str, str]], str]] = {
     WarningKind.NEVER_UPDATED: (_never_updated, "some-parameters-never-train"),
     WarningKind.PREFIX_IN_LOAD: (_in_load, "_orig_mod-in-the-keys-of-a-checkpoint"),
     WarningKind.PREFIX_IN_COPY: (_in_copy, "an-ema-never-moves"),
+    WarningKind.GRADIENTS_NOT_TESTED: (_not_tested, "gradients-are-too-small-to-test"),
     WarningKind.CHECKPOINT_DOES_NOT_LOAD: (_checkpoint, "_orig_mod-in-the-keys-of-a-checkpoint"),
 }
 
