@@ -222,6 +222,11 @@ STALE_CACHE = Fault(
     "torchinductor_$USER in the temporary folder).",
     (CompilerPart.CACHE, NO_CACHE),
 )
+REUSED_GRAPH = Fault(
+    "a-changing-python-float-keeps-an-old-value",
+    "The compile cache hands back a graph that this same run compiled for other values, so "
+    "deleting the cache does not help.",
+)
 # Upstream: https://github.com/pytorch/pytorch/issues/117758
 LATE_HOOK = Fault(
     "a-hook-added-after-compilation-never-runs",
@@ -254,19 +259,21 @@ NEVER_COMPILED = Fault(
 )
 
 
-def reused_graph(run: Recording, *, is_about_floats: bool) -> Fault:
-    """The cache gave a recompile a graph that the same run had compiled for other values.
+def _old_float(run: Recording, step: int) -> Fault | None:
+    """Suspect a Python float on which Inductor had recompiled by that step.
 
     Upstream: https://github.com/pytorch/pytorch/issues/194976
     """
-    fix = "The compile cache hands back a graph that this run compiled earlier for other values"
-    if is_about_floats:
-        guards = (found.reason for facts in run.ranks for found in facts.recompiles)
-        names = (re.match(r"(\w+) == -?\d*\.\d", guard) for guard in guards)
-        name = next((found[1] for found in names if found), "a Python float")
-        fix = f"Compiled code keeps an old value of {name}. Pass it as a tensor. {fix}"
+    guards = (one.reason for facts in run.ranks for one in facts.recompiles if one.step <= step)
+    found = next(filter(None, (re.match(r"(\S+) == -?\d*\.\d", guard) for guard in guards)), None)
+    if not (found and "inductor" in run.backends):
+        return None
     return Fault(
-        "a-changing-python-float-keeps-an-old-value", f"{fix}, so deleting it does not help."
+        "a-changing-python-float-keeps-an-old-value",
+        f"Compiled code keeps an old value of the Python float {found[1]}, even if the compile "
+        f"cache starts empty. Pass that value as a tensor.",
+        (CompilerPart.INDUCTOR, CompilerChange(floats_as_tensors=True)),
+        at=Cause(),
     )
 
 
@@ -396,4 +403,4 @@ def _mismatch(
             return REDRAWN_MASK
     if culprit.kind == "gradient" and Event.FLOAT32_REGION in evidence.compiled_run.events:
         return BACKWARD_AUTOCAST
-    return None
+    return _old_float(evidence.compiled_run, culprit.step)

@@ -16,7 +16,7 @@ from ...instrument.changes import NO_CACHE, CompilerChange, Setting
 from ...judge.decide import Decision, Evidence
 from ...judge.factor import TYPICAL
 from ...judge.tolerances import coarsest_rounding
-from ..faults import STALE_CACHE, Fault, reused_graph
+from ..faults import REUSED_GRAPH, STALE_CACHE, Fault
 from . import location
 
 _NO_SPLIT = Setting("torch._dynamo.config", "optimize_ddp", False)
@@ -143,13 +143,8 @@ def search(
     part, change = remedy or _bisect(_stages(evidence.compiled_run, evidence.eager_run), passes)
     if part is CompilerPart.CACHE and not remedy:
         # Deleting the cache does not help if the run itself writes the entry that it misuses.
-        if passes(empty := CompilerChange(empty_cache=True)):
-            fault, change = STALE_CACHE, empty
-        else:
-            as_tensors = CompilerChange(floats_as_tensors=True)
-            is_about_floats = bool(passes(as_tensors))
-            fault = reused_graph(evidence.compiled_run, is_about_floats=is_about_floats)
-            change = as_tensors if is_about_floats else change
+        is_stale = passes(empty := CompilerChange(empty_cache=True))
+        fault, change = (STALE_CACHE, empty) if is_stale else (REUSED_GRAPH, change)
     culprit = decision.culprit
     if fault and fault.at:
         cause = fault.at
