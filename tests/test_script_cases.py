@@ -35,7 +35,8 @@ FAULTS = {
 @pytest.mark.parametrize(("name", "verdict"), [row[:2] for row in ROWS])
 def test_a_sample_gets_its_verdict(name, verdict):
     timeout = 12 if verdict == "timeout" else 300
-    result = check(CASES / name, timeout=timeout, find_cause=name == "forward_only.py")
+    steps = None if verdict == "pass" else 3  # A correct script is followed as far as a user's is.
+    result = check(CASES / name, steps=steps, timeout=timeout, find_cause=name == "forward_only.py")
     assert result.verdict == verdict, repr(result)
     if verdict == "pass":
         assert min(result.compiled_graphs) > 0 and result.fix is None and not result.warnings

@@ -78,7 +78,14 @@ def test_a_second_signal_during_the_clean_up_leaves_nothing(second, status, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("options", "status"), [([], 0), (["--strict"], 1)])
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ([], 0),
+        (["--strict", "--ignore=never_updated"], 1),
+        (["--strict", "--ignore=same_batches"], 0),
+    ],
+)
 def test_a_warning_is_in_the_headline_and_fails_only_if_strict(options, status, root):
     done = CliRunner().invoke(check, [*options, str(root / "tests/cases/tabular_loader.py")])
     assert done.stdout.startswith("tabular_loader.py: pass, with 1 warning\n"), done.output

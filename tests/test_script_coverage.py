@@ -20,7 +20,9 @@ def samples(folder):
     for arguments, verdict, status, pattern, *_ in csv.reader(lines, delimiter="\t"):
         *options, name = shlex.split(arguments)
         given = {"--world-size": "world_size", "--device": "device"}
-        options = {given[key]: value for key, value in zip(options[::2], options[1::2], strict=True)}
+        options = {
+            given[key]: value for key, value in zip(options[::2], options[1::2], strict=True)
+        }
         yield pytest.param(CASES / folder / name, options, verdict, int(status), pattern, id=name)
 
 
@@ -54,7 +56,9 @@ def test_a_sample_gets_its_verdict(path, options, verdict, status, pattern, tmp_
         assert not re.search("Delete the cache|bubble|1F1B|backend=", result.fix)
 
 
-@pytest.mark.parametrize(("path", "options"), [pytest.param(*s.values[:2], id=s.id) for s in COVERAGE])
+@pytest.mark.parametrize(
+    ("path", "options"), [pytest.param(*s.values[:2], id=s.id) for s in COVERAGE]
+)
 def test_a_fixed_sample_passes_without_a_warning(path, options, tmp_path):
     result = run(path, ["--fixed"], options, tmp_path)
     print(repr(result))

@@ -19,7 +19,7 @@ class Case:
     verdict: str = "pass"
     cause: str = ""  # A pattern that the reason, the fix and the warnings must match.
     warnings: tuple = ()
-    steps: int = 3
+    steps: int | None = None
 
     def run(self, check, folder):
         sample = isinstance(self.script, str)

@@ -101,6 +101,12 @@ class Call:
     drew_torch_random: bool
     drew_numpy_random: bool
     is_discrete: bool  # Its graphs have an operation, such as argmax, that rounding can flip.
+    smooth_outputs: frozenset[str] = frozenset()  # These do not depend on such an operation.
+    watched: frozenset[str] = frozenset()  # It could have changed these tensors.
+    in_optimizer: bool = False
+
+
+AFTER_THE_LAST_STEP = ", after the last step"  # This ends the keys of the calls that follow it.
 
 
 @dataclass(frozen=True)

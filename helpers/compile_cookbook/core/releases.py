@@ -1,6 +1,6 @@
 """The releases of torch on which this project has run. docs/versions.md has the results."""
 
-NEWEST_TESTED_TORCH = (2, 14)
+NEWEST_TESTED_TORCH = (2, 16)
 
 
 def is_tested(torch_version: str) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -65,7 +66,8 @@ class CallRecorder:
         self._calls: dict[str, Call] = {}
         self._counts = Counter[object]()
         self._ran_discrete_graph = False
-        recorder.graphs.on_call.append(self._note_graph)
+        self._smooth: list[weakref.ref[Tensor]] = []
+        recorder.graphs.on_return.append(self._note_graph)
         around_compiled_calls(self._record)
 
     def take(self) -> dict[str, Call]:
@@ -73,17 +75,25 @@ class CallRecorder:
         calls, self._calls, self._counts = self._calls, {}, Counter()
         return calls
 
-    def _note_graph(self, graph: CompiledGraph) -> None:
+    def _note_graph(self, graph: CompiledGraph, outputs: Any) -> None:
+        if not self._ran_discrete_graph and graph.is_discrete:
+            pairs = zip(outputs, graph.smooth_outputs, strict=False)
+            self._smooth = [
+                weakref.ref(t) for t, smooth in pairs if smooth and isinstance(t, Tensor)
+            ]
         self._ran_discrete_graph |= graph.is_discrete
 
-    def _is_covered_otherwise(self) -> bool:
-        """Calls in a backward pass or an optimizer show in the gradients or the update."""
-        return self._recorder.graphs.updating or torch_private.in_backward()
+    def _is_updated_by_a_step(self, tensor: Tensor) -> bool:
+        """The record of the step shows what happened to these, and allows for other rounding."""
+        if self._recorder.has_reference:
+            return isinstance(tensor, nn.Parameter) and tensor.requires_grad
+        return self._recorder.models.is_optimized(tensor)
 
     def _record(self, call: Callable[..., Any], target: Any, args: Any, kwargs: Any) -> Any:
         recorder = self._recorder
         is_watched = recorder.keeps_tensors and os.getpid() == self._process
-        if not is_watched or self._is_covered_otherwise() or torch_private.is_being_traced():
+        # A call in a backward pass shows in the gradients.
+        if not is_watched or torch_private.in_backward() or torch_private.is_being_traced():
             return call(*args, **kwargs)
         with observing():
             owner = reachable.owner_of(target)
@@ -103,13 +113,15 @@ class CallRecorder:
             inputs = _summaries(tensors, summary.sample)
             before = _summaries(_state(owner, arguments), summary.sample)
             torch_state, numpy_state = torch_random_state(), numpy_random_state()
-        self._ran_discrete_graph = False
+        self._ran_discrete_graph, self._smooth = False, []
+        in_optimizer = recorder.graphs.updating
         result = call(*args, **kwargs)
         with observing():
-            returned = reachable.tensors_in({"the output": result})
+            returned = reachable.tensors_in({} if in_optimizer else {"the output": result})
             state = _state(owner, arguments)
-            if recorder.number != step:  # The call took an optimizer step, which has been recorded.
-                state = {n: t for n, t in state.items() if not recorder.models.is_optimized(t)}
+            if in_optimizer or recorder.number != step or recorder.has_reference:
+                state = {n: t for n, t in state.items() if not self._is_updated_by_a_step(t)}
+            smooth = {id(reference()) for reference in self._smooth}
             after = _summaries(state, summary.sample)
             self._calls[key] = Call(
                 site,
@@ -120,9 +132,13 @@ class CallRecorder:
                     for name, new in after.items()
                     if (old := before.get(name, new)) != new and old.shape == new.shape
                 },
-                is_training=in_training_mode and any(t.requires_grad for t in returned.values()),
+                is_training=in_optimizer
+                or (in_training_mode and any(t.requires_grad for t in returned.values())),
                 drew_torch_random=torch_state != torch_random_state(),
                 drew_numpy_random=numpy_state != numpy_random_state(),
                 is_discrete=self._ran_discrete_graph,
+                smooth_outputs=frozenset(n for n, one in returned.items() if id(one) in smooth),
+                watched=frozenset(after.keys() & before.keys()),
+                in_optimizer=in_optimizer,
             )
         return result

@@ -64,7 +64,8 @@ def _state(module: nn.Module) -> Iterator[tuple[str, Any]]:
 def _children(path: str, value: Any, *, into_code: bool) -> Iterator[tuple[str, Any]]:
     kind = type(value)  # `isinstance` would make a lazy proxy object load its target.
     if issubclass(kind, dict):
-        keys = (key if type(key) in (str, int) else index for index, key in enumerate(value))
+        # Another kind of key, such as a parameter or its id, is different in each run.
+        keys = (key if type(key) is str else index for index, key in enumerate(value))
         yield from zip((f"{path}[{key!r}]" for key in keys), dict.values(value), strict=False)
     elif issubclass(kind, list | tuple):
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ..core import torch_private
 from ..core.formats.results import Bucket, RankFacts
+from ..core.observations import AFTER_THE_LAST_STEP
 from ..core.projection import PROJECTION_BYTES
 from ..core.recording import Checkpoint, Conditions, Event, Step, TensorRecord
 from ..core.seeding import numpy_random_state, set_torch_random_state, torch_random_state
@@ -100,6 +101,7 @@ class Recorder:
         self.follows_gradients = False
         self.exchanges: ExchangeWatcher | None = None
         self._followed, self._steps, self._model_size = followed, steps, model_size
+        self.has_reference = bool(model_size)
         self._script_steps, self._projected = script_steps, False
         if not compiled:
             dynamo.force_eager()
@@ -273,7 +275,7 @@ class Recorder:
     def end_run(self) -> None:
         """Record the calls of compiled code that came after the last step."""
         if self.keeps_tensors:
-            calls = {f"{key}, after the last step": one for key, one in self.calls.take().items()}
+            calls = {key + AFTER_THE_LAST_STEP: one for key, one in self.calls.take().items()}
             ending = Step(calls=calls, epoch_ends=self.epoch_ends)
             self.store.put("ending", own_rank(), self.number - 1, ending)
 

@@ -150,8 +150,7 @@ class UnclippedGradients:
                 )
                 if is_unchanged:
                     continue
-            if bool(snapshot.numbers.isfinite().all()):  # A gradient scaler skips such a pass.
-                step.unclipped[step.names.get(key, name) + UNCLIPPED] = self._record(snapshot)
+            step.unclipped[step.names.get(key, name) + UNCLIPPED] = self._record(snapshot)
         for name, local in step.parameters.items():
             known = self._parameters.get(id(local.parameter))
             if not known or known[1]() is not local.parameter:

@@ -17,6 +17,7 @@ from .compare import Steps
 from .direction import is_reversed
 from .measure import relative
 from .tolerances import (
+    COMPILED_UPDATE,
     FULL_PRECISION,
     LOW_PRECISION,
     MARGIN,
@@ -26,6 +27,7 @@ from .tolerances import (
 )
 
 _FEW_ELEMENTS = 16  # One flipped choice can change an output this small by any amount.
+_BEYOND_CHANCE = 5.0  # Two samples of one distribution have a relative distance of about 1.4.
 _AMPLIFICATION = 8  # Outputs may differ by this many times as much as the inputs did.
 
 
@@ -38,6 +40,7 @@ class _Gap:
     rounding: float = 0.0  # The error that the tensor's own dtype can cause.
     problem: str | None = None
     can_flip: bool = False  # It is the kind of tensor that one different choice changes greatly.
+    is_smooth: bool = False  # It is known to depend on no such choice.
 
 
 def _numbers(summary: Summary) -> np.ndarray:
@@ -98,10 +101,13 @@ def _gaps(have: Call, want: Call) -> Iterator[_Gap]:
     least_size = FULL_PRECISION.least_size * statistics.median_low(sizes or [0.0])
     for name, expected in want.outputs.items():
         if name in have.outputs:
-            yield _output_gap(f"{name} of {want.site}", have.outputs[name], expected, least_size)
+            gap = _output_gap(f"{name} of {want.site}", have.outputs[name], expected, least_size)
+            yield replace(gap, is_smooth=name in have.smooth_outputs)
         elif "." not in name:  # An object's attribute may be a cache that compiled code skips.
             yield _Gap(f"{name} of {want.site}", problem=Problem.NONE)
     for name, (before, _) in (have.changes | want.changes).items():
+        if name not in have.watched or name not in want.watched:
+            continue
         unchanged = before, before
         label = f"the change that {want.site} makes to {name}"
         yield _change_gap(label, *(call.changes.get(name, unchanged) for call in (have, want)))
@@ -110,7 +116,12 @@ def _gaps(have: Call, want: Call) -> Iterator[_Gap]:
 def _pairs(run: Steps, eager_run: Steps) -> Iterator[tuple[int, int, Call, Call | None]]:
     for number, (ranks, peers) in enumerate(zip(run, eager_run, strict=False), start=1):
         for rank, (have, want) in enumerate(zip(ranks, peers, strict=True)):
-            yield from ((number, rank, one, want.calls.get(key)) for key, one in have.calls.items())
+            # A run in float32 judges an optimizer that computes in 16 bits, by its updates alone.
+            is_refereed = have.conditions.low_precision_update
+            calls = (
+                item for item in have.calls.items() if not (item[1].in_optimizer and is_refereed)
+            )
+            yield from ((number, rank, one, want.calls.get(key)) for key, one in calls)
 
 
 def _noise(rounded: Sequence[Steps], eager_run: Steps) -> defaultdict[str, float]:
@@ -138,15 +149,17 @@ def compare_calls(run: Steps, eager_run: Steps, rounded: Sequence[Steps] = ()) -
             rows.append(Comparison(step, rank, "output", have.site, 0.0, floor, judgeable=False))
             continue
         for gap in _gaps(have, want):
-            allowed = max(floor, gap.rounding, inherited, MARGIN * noise[gap.name])
+            least = COMPILED_UPDATE if have.in_optimizer else 0.0
+            allowed = max(floor, least, gap.rounding, inherited, MARGIN * noise[gap.name])
             judgeable = allowed <= LOW_PRECISION.cap
             problem = gap.problem if noise[gap.name] < math.inf else None
             row = Comparison(step, rank, "output", gap.name, gap.error, allowed, judgeable, problem)
             if row.failed and gap.problem != Problem.NOT_FINITE:
                 # Inductor can lay random numbers out in another order, and Dynamo replaces NumPy's.
                 if want.drew_numpy_random or (have.drew_torch_random and other_kernels):
-                    row = _left_out(row)
-                elif other_kernels and have.is_discrete and gap.can_flip:
+                    is_gross = gap.error > _BEYOND_CHANCE and not gap.can_flip
+                    row = row if is_gross else _left_out(row)
+                elif other_kernels and have.is_discrete and gap.can_flip and not gap.is_smooth:
                     chancy.append(len(rows))
             rows.append(row if row.judgeable or row.failed else _left_out(row))
     # A flip is rare in float32, while a fault shows in most calls. In 16 bits both are common.

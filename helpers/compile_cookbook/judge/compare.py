@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import torch
 
-from ..core.formats.results import Comparison, Kind, Problem
+from ..core.formats.results import TOTAL_NORM, UNCLIPPED, Comparison, Kind, Problem
 from ..core.recording import Step, Table, TensorRecord
 from ..core.topology import Topology
 from . import tolerances
@@ -162,13 +162,20 @@ def _gradients(evaluation: int, step: Step) -> Table:
 def _compare_unclipped(ranks: Ranks, expected: Expected) -> Rows:
     """Compare the gradients as `backward` left them.
 
-    A run leaves one out if nothing changed it afterwards. If only one run has it, the gradients at
-    the step show the difference.
+    A run leaves one out if nothing changed it afterwards, and the step's gradients then have it.
     """
-    pairs = zip(ranks, expected.ranks, strict=True)
+    pairs = list(zip(ranks, expected.ranks, strict=True))
     shared = [[name for name in have.unclipped if name in want.unclipped] for have, want in pairs]
+    lost = [
+        problem(expected.number, rank, "gradient", name, Problem.NONE)
+        for rank, (have, want) in enumerate(pairs)
+        for name, record in want.unclipped.items()
+        if name != TOTAL_NORM and name not in have.unclipped
+        if not ((kept := have.gradients.get(name.removesuffix(UNCLIPPED))) and kept.values)
+        if record.values and bool(record.values.load().any())
+    ]
     if not any(shared):
-        return []
+        return lost
     runs = [ranks, expected.ranks, expected.baseline or expected.ranks, *expected.rounded]
     have, *others = (
         [
@@ -178,7 +185,7 @@ def _compare_unclipped(ranks: Ranks, expected: Expected) -> Rows:
         for run in runs
     )
     tolerances_for = partial(tolerances.calibrated, expected.precision)
-    return list(_compare_values(expected.number, "gradient", have, others, tolerances_for))
+    return [*lost, *_compare_values(expected.number, "gradient", have, others, tolerances_for)]
 
 
 def compare_step(ranks: Ranks, expected: Expected, *, buffers: bool = True) -> Rows:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..core.formats.results import Comparison, Note, Obstacle, Remark
+from ..core.observations import AFTER_THE_LAST_STEP
 from ..core.recording import Event, Recording, Step
 from ..core.topology import Topology
 from .assemble import assemble, seen_from
@@ -45,6 +46,26 @@ def align(compiled_run: Recording, eager_run: Recording) -> Alignment:
             min(compiled, eager), Remark(Obstacle.UNEQUAL_STEPS, compiled=compiled, eager=eager)
         )
     return Alignment(eager)
+
+
+def with_next_calls(run: Recording, steps: int) -> Recording:
+    """Add the calls of the first step that is not compared to the step before it.
+
+    One of those calls may be why the two runs went different ways, as a loss that is NaN can be.
+    """
+    if not 0 < steps < len(run.steps):
+        return run
+    last = [
+        replace(
+            step,
+            calls={
+                **step.calls,
+                **{key + AFTER_THE_LAST_STEP: one for key, one in later.calls.items()},
+            },
+        )
+        for step, later in zip(run.steps[steps - 1], run.steps[steps], strict=True)
+    ]
+    return replace(run, steps=[*run.steps[: steps - 1], last, *run.steps[steps:]])
 
 
 def first_steps(run: Steps, asked: int) -> int:

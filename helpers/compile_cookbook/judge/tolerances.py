@@ -19,6 +19,7 @@ MARGIN = 4.0
 _UPDATE_ROUNDINGS = 64
 # Two optimizers with the same gradients may differ by this many rounding errors of a weight.
 _WEIGHT_ROUNDINGS = 2
+COMPILED_UPDATE = 1e-3  # The tolerance for what a compiled optimizer computes.
 _SIGNAL = 2.0  # A tensor counts as tested if it is this many times larger than its tolerance.
 _SAME_KERNELS = {"eager", "aot_eager"}  # Other backends generate kernels that round differently.
 
@@ -198,7 +199,7 @@ def followed_updates(ranks: Sequence[Step], after: View, before: View) -> Tolera
     """
     tolerance, found = FULL_PRECISION.floor, {}
     if any(step.conditions.compiled_update for step in ranks):
-        tolerance = 1e-3
+        tolerance = COMPILED_UPDATE
     for name, weight in after.items():
         moved = gap(before.get(name), weight)
         size = moved + _WEIGHT_ROUNDINGS * _resolution(weight) / tolerance

@@ -69,6 +69,7 @@ def _aligned(check: Check, compiled: Recording, eager: Recording) -> Pair:
     aligned, first = judge.align(compiled, eager), 0
     if check.eager.get(GoFurther) or check.eager.get(RecordToStep):
         first = judge.first_steps(eager.steps, check.steps)
+    compiled, eager = (judge.with_next_calls(run, aligned.steps) for run in (compiled, eager))
     pair = Pair(check, compiled, eager, [aligned.steps] * len(eager.ranks), first_steps=first)
     if not aligned.remark or isinstance(aligned.remark.kind, Note):
         return replace(pair, notes=[aligned.remark] if aligned.remark else [])

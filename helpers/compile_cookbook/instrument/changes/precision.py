@@ -73,6 +73,11 @@ class _InFloat32(TorchFunctionMode):
         wide = {key: _widen(value) for key, value in kwargs.items()}
         with torch._C._DisableAutocast():
             result = func(*(widened := _widen(tuple(args))), **wide)
+        if name in ("batch_norm", "instance_norm"):  # These update their running statistics.
+            with torch.no_grad():
+                buffers = [[args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]]
+                copies = [[widened[1:3], wide.get("running_mean"), wide.get("running_var")]]
+                _write_back(buffers, copies, None)
         if "out" in kwargs:
             return _write_back(kwargs["out"], wide["out"], result)
         in_place = _IN_PLACE.fullmatch(name) or kwargs.get("inplace")

@@ -35,8 +35,12 @@ def nudge_after_first_step(recorder: Recorder) -> None:
     parameter's name and shard, so all replicas and both runs get the same ones.
     """
 
+    seen: set[str] = set()  # A second model becomes known when its own optimizer first steps.
+
     def nudge(step: OpenStep) -> None:
-        for name, local in step.parameters.items() if not recorder.losses else ():
+        new = {name: local for name, local in step.parameters.items() if name not in seen}
+        seen.update(new)
+        for name, local in new.items():
             weight, shape = local.weight, local.layout.shape
             is_trained = local.parameter.requires_grad and weight.is_floating_point()
             if not (is_trained and weight.numel() and has_values(weight)):

@@ -33,6 +33,7 @@ class CompiledGraph:
     float32_matmul: bool
     draws_random: bool
     is_discrete: bool  # It has an operation, such as argmax, whose result rounding can flip.
+    smooth_outputs: list[bool]  # For each output, this says that it depends on no such operation.
     # This matters because a custom operator's Python code is not part of the cache key.
     has_custom_op: bool
     # These are DDPOptimizer's buckets in forward order, as (bytes, parameters). The list is empty
@@ -66,6 +67,20 @@ def _is_discrete(node: fx.Node) -> bool:
         return False
     gives_integers = any(not (v.is_floating_point() or v.is_complex()) for v in _values(node))
     return gives_integers or bool(re.match("round|floor|ceil|trunc|sign", _name(node)))
+
+
+def _smooth_outputs(graph: fx.Graph) -> list[bool]:
+    affected: set[fx.Node] = set()
+    for node in graph.nodes:
+        # A subgraph, or a write to a tensor that other nodes read, would hide the dependence.
+        if (
+            node.op == "get_attr"
+            or _is_discrete(node)
+            or not affected.isdisjoint(node.all_input_nodes)
+        ):
+            affected |= {node, *([] if node.users or node.op == "output" else node.all_input_nodes)}
+    outputs: Any = graph.output_node().args[0]
+    return [output not in affected for output in outputs]
 
 
 def _is_custom_op(node: fx.Node) -> bool:
@@ -146,6 +161,7 @@ def describe(gm: Any, inputs: list[Any], backend: str, code: CodeType) -> Compil
         float32_matmul=any(map(_float32_matmul, nodes)),
         draws_random=any(map(_draws_random, nodes)),
         is_discrete=any(map(_is_discrete, nodes)),
+        smooth_outputs=_smooth_outputs(gm.graph),
         has_custom_op=any(map(_is_custom_op, nodes)),
         buckets=[],
     )

@@ -66,6 +66,7 @@ class GraphWatcher:
         # This is the first limit that was hit in a training pass of the model.
         self.gave_up: GaveUp | None = None
         self.on_call: list[Callable[[CompiledGraph], None]] = []
+        self.on_return: list[Callable[[CompiledGraph, Any], None]] = []
         # These limits were hit in this step. The bool says whether gradients were enabled.
         self._new_limits: list[tuple[CodeType, bool, GaveUp]] = []
         self._trained_code: set[CodeType] = set()
@@ -98,6 +99,12 @@ class GraphWatcher:
         self.seen.append(graph)
         self._holders.forget_modules()
 
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outputs = compiled(*args, **kwargs)
+            for listener in self.on_return:
+                listener(graph, outputs)
+            return outputs
+
         def run(*args: Any, **kwargs: Any) -> Any:
             if self.updating:
                 self.activity.in_optimizer.append(graph)
@@ -108,9 +115,9 @@ class GraphWatcher:
                 # backward pass is counted here.
                 if torch_private.in_compiled_autograd():
                     self.activity.trained |= {**self.activity.awaiting, graph: set()}
-                return compiled(*args, **kwargs)
+                return call(*args, **kwargs)
             inputs, state = self._holders.identify(graph, args), torch_random_state()
-            outputs = compiled(*args, **kwargs)
+            outputs = call(*args, **kwargs)
             self.activity.drew_random |= state != torch_random_state()
             for output, positions in zip(outputs, graph.model_inputs, strict=False):
                 tensors = [args[i] for i in positions if isinstance(args[i], Tensor)]

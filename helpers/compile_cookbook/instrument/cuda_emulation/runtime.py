@@ -30,7 +30,7 @@ set_sync_debug_mode seed seed_all reset_accumulated_host_memory_stats
 reset_peak_host_memory_stats caching_allocator_enable"""
 _USAGE_FUNCTIONS = """memory_allocated max_memory_allocated memory_reserved max_memory_reserved
 memory_cached max_memory_cached utilization memory_usage device_memory_used temperature power_draw
-clock_rate get_per_process_memory_fraction current_blas_handle"""
+clock_rate get_per_process_memory_fraction current_blas_handle current_solver_handle"""
 _STATISTICS_FUNCTIONS = """memory_stats memory_stats_as_nested_dict host_memory_stats
 host_memory_stats_as_nested_dict"""
 

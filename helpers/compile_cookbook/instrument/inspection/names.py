@@ -20,6 +20,8 @@ from ..recorder import OpenStep
 from .digest import digest
 from .loads import PREFIX, Loads, is_tensor, plain_name
 
+_MOST_ITEMS = 16  # A longer list is data, and not the parts of a checkpoint.
+
 
 def _called_by_torch() -> bool:
     return is_torchs(patches.caller().f_code.co_filename)
@@ -27,6 +29,9 @@ def _called_by_torch() -> bool:
 
 def state_dicts_in(value: object, depth: int = 3) -> Iterator[dict[Any, Any]]:
     """Yield the dicts of named tensors in `value`, such as those in a loaded checkpoint."""
+    if isinstance(value, list | tuple) and depth:
+        for item in value[:_MOST_ITEMS]:
+            yield from state_dicts_in(item, depth - 1)
     if isinstance(value, dict) and depth:
         if any(isinstance(key, str) and is_tensor(item) for key, item in value.items()):
             yield value

@@ -1,7 +1,7 @@
 """This module looks at the keys of the state dicts that a job saves."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ...launch.in_rank.worker import own_rank
 from ..model import structure
 from ..model.models import outermost_modules
 from ..recorder import Recorder
+from ..summary import readable
 from .loads import is_tensor, plain_name
 from .names import state_dicts_in
 
@@ -32,19 +33,24 @@ def _plain_keys(model: torch.nn.Module) -> set[str]:
     }
 
 
+def _addresses(tensors: Iterable[torch.Tensor]) -> set[int]:
+    return {values.data_ptr() for values in map(readable, tensors) if values is not None}
+
+
 def _describe(saved: object, file: object) -> Iterator[Save]:
     """Yield an entry for each state dict in `saved` that has a model's weights."""
-    models = [keys for keys in map(_plain_keys, outermost_modules()) if keys]
+    models = [(_plain_keys(one), _addresses(one.parameters())) for one in outermost_modules()]
     # A script may save one part of a model, whose keys are then the last parts of the model's.
-    parts = (key.split(".") for keys in models for key in keys)
+    parts = (key.split(".") for keys, _ in models for key in keys)
     endings = {".".join(words[start:]) for words in parts for start in range(len(words))}
     name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "")
     for state in state_dicts_in(saved):
         keys = [key for key, value in state.items() if isinstance(key, str) and is_tensor(value)]
-        # A model can have a child that is called `module`, as torch's AveragedModel has.
-        fits = any(
-            set(keys) <= own and ("n_averaged" in keys) == ("n_averaged" in own) for own in models
-        )
+        # A model can have a child that is called `module`, as an EMA often has. So the keys are
+        # held against the model that the tensors belong to, unless they are copies.
+        addresses = _addresses(state[key] for key in keys)
+        owners = [own for own, held in models if held & addresses] or [own for own, _ in models]
+        fits = any(set(keys) <= own for own in owners)
         prefixed = [k for k in keys if not fits and k != plain_name(k) and plain_name(k) in endings]
         if prefixed or not endings.isdisjoint(keys):
             yield Save(portable(str(name)), current_line(), len(keys), tuple(prefixed))
