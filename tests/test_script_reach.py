@@ -7,6 +7,7 @@ from contextlib import chdir
 import pytest
 
 from compile_cookbook.core.formats.results import Note
+from compile_cookbook.core.system.paths import portable
 from coverage_cases import EPOCH, LOADER, MISMATCHES, NEGATED, SAVES, SAVING, STEP
 from user_scripts import check, write
 
@@ -68,7 +69,7 @@ def test_an_error_that_a_short_epoch_causes_is_not_the_scripts(tmp_path):
     counting = "seen = 0\n" + EPOCH + "    seen += 1\nassert seen == len(loader)"
     result = run(tmp_path, optimizer=LOADER.format(workers=0), loop=counting)
     assert result.verdict == "pass" and Note.EPOCHS_KEPT in result.note_kinds, repr(result)
-    assert "did not reach the end of an epoch" in line(result, "matches_eager").text
+    assert "saw no epoch end" in line(result, "matches_eager").text
 
 
 def test_a_script_that_fails_later_without_compile_too_is_an_error(tmp_path):
@@ -180,3 +181,56 @@ def test_what_gloo_lacks_is_unsupported_and_not_an_error(tmp_path):
     loop = "dist.all_reduce(torch.ones(2), op=dist._make_nccl_premul_sum(2.0))\n" + STEP
     result = run(tmp_path, loop=loop, options={"device": "cpu"})
     assert result.verdict == "unsupported" and "gloo lacks" in result.reason, repr(result)
+
+
+def test_a_guard_outside_the_working_directory_has_its_whole_path(tmp_path):
+    parts = {
+        "layers": "self.calls = 0",
+        "forward": "self.calls += 1\nif self.calls > 1:\n    x = -x",
+    }
+    path = write(tmp_path, steps="4", **parts)
+    with chdir("/usr"):
+        reasons = [one.reason for one in check(path).ranks[0].recompiles]
+    assert any(f"# {portable(str(path))}:" in reason for reason in reasons), reasons
+
+
+def test_a_script_may_load_numpy_lazily(tmp_path):
+    lazy = """
+        import importlib.util, os, sys
+        os.environ["SET_BEFORE_TORCH"] = "1"
+        if "numpy" not in sys.modules:
+            spec = importlib.util.find_spec("numpy")
+            class Lazy(type(sys)):
+                def __getattr__(self, name):
+                    if not vars(self).setdefault("_is_loading", False):
+                        self._is_loading = True
+                        spec.loader.exec_module(self)
+                    return object.__getattribute__(self, name)
+            sys.modules["numpy"] = module = importlib.util.module_from_spec(spec)
+            module.__class__ = Lazy
+            module.byte
+    """
+    path = write(tmp_path)
+    path.write_text(textwrap.dedent(lazy) + path.read_text())
+    assert (result := check(path)).verdict == "pass", repr(result)
+
+
+def test_cpu_kernels_that_do_not_build_do_not_fail_a_job_for_gpus(tmp_path):
+    breaking = """
+        from torch._inductor import config
+        config.cpp.march = "no-such-processor"
+        config.fx_graph_cache = False
+        model = DDP(torch.compile(net))
+    """
+    result = run(tmp_path, wrap=breaking, options={"device": "cpu", "steps": 2})
+    assert result.verdict == "pass" and Note.WITHOUT_INDUCTOR in result.note_kinds, repr(result)
+
+
+def test_hybrid_sharding_is_emulated_as_one_node(tmp_path):
+    wrap = """
+        from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, ShardingStrategy
+        hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "use_orig_params": True}
+        model = FSDP(fast(net), device_id=rank, **hybrid)
+    """
+    result = run(tmp_path, wrap=wrap, options={"device": "cpu", "steps": 2})
+    assert result.verdict == "pass" and result.ranks[0].held_share < 0.6, repr(result)

@@ -12,8 +12,9 @@ from ..instrument.changes import (
     RunUntilSettled,
 )
 from ..judge import coverage
-from .asking import Compared
+from .asking import Compared, Pair
 from .comparison import compare
+from .questions import matches_baseline
 
 
 def with_later_graphs(compared: Compared) -> Compared:
@@ -35,6 +36,11 @@ def with_later_graphs(compared: Compared) -> Compared:
     again = check.baseline.record(check)
     found = compare(replace(again, notes=[*pair.notes, *again.notes]))
     return compared if found.decision.verdict == "inconclusive" else found
+
+
+def _numbers_of(pair: Pair, main: Compared) -> Compared:
+    """Compare the pair with its baseline. The main runs have shown that the replicas agree."""
+    return Compared(pair, matches_baseline.ask(pair, wrong_anyway=False), main.replicas)
 
 
 def with_nudged_weights(compared: Compared) -> Compared:
@@ -63,12 +69,12 @@ def with_nudged_weights(compared: Compared) -> Compared:
     check = check.with_compiled(nudged(check.compiled))
     check = check.with_eager(nudged(check.eager))
     found, note = (
-        compare(check.baseline.record(check)),
+        _numbers_of(check.baseline.record(check), compared),
         Remark(Note.NUDGED, weights=NudgeWeights() in changes),
     )
     if found.decision.verdict == "mismatch":
         return replace(found, pair=replace(found.pair, notes=[*found.pair.notes, note]))
-    if found.decision.verdict != "pass":
+    if found.numbers.obstacle or not found.numbers.comparisons:
         return compared
     notes = [*compared.numbers.notes, note]
     numbers = replace(compared.numbers, nudged_comparisons=found.numbers.comparisons, notes=notes)

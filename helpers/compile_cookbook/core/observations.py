@@ -128,6 +128,9 @@ class Reach:
     first_epoch_end: int  # The first epoch is cut short after this step.
 
 
+OUTSIDE_THE_MODEL = " outside the model"  # This follows the class name of a module such as a loss.
+
+
 @dataclass(frozen=True)
 class Probe:
     """A tensor that entered or left a module, or the gradient of one."""

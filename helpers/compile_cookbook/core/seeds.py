@@ -21,12 +21,13 @@ def seed_script(rank: int | str) -> None:
     """
     seed = seed_for("script", rank)
 
-    def seed_numpy(numpy: Any) -> None:
-        numpy.random.seed(seed)
+    def seed_numpy(module: Any) -> None:
+        module.seed(seed)
         # A NumPy generator that is given no seed gets one from this function.
         bits = random.Random(rank).getrandbits
-        patches.replace(numpy.random.bit_generator, "randbits", bits, patches.Layer.CHANGE)
+        patches.replace(module.bit_generator, "randbits", bits, patches.Layer.CHANGE)
 
     random.seed(seed)
-    when_imported("numpy", seed_numpy)
+    # NumPy itself may be imported lazily, as wandb does, and is then not yet usable when it loads.
+    when_imported("numpy.random", seed_numpy)
     when_imported("torch", lambda torch: torch.manual_seed(seed))

@@ -45,6 +45,13 @@ def updates_are_too_small(steps: Steps, rows: Sequence[Comparison]) -> bool:
     return is_compiled and not _with_signal(rows, "update")
 
 
+def noisy_updates(rows: Sequence[Comparison]) -> list[str]:
+    """Name the parameters whose updates rounding always changed by about their own size."""
+    noisy = (row.name for row in rows if row.kind == "update" and row.allowance > 1)
+    tested = _with_signal(rows, "update")
+    return [name for name in dict.fromkeys(noisy) if name not in tested]
+
+
 def has_weights_near_zero(steps: Steps) -> bool:
     weights = seen_from(0, assemble([{**step.before, **step.weights} for step in steps[0]]))
     return any(is_near_zero(name, one.layout.shape, one.rms) for name, one in weights.items())

@@ -49,6 +49,9 @@ def refereed(
         ):
             return row
         allowance = max(row.error, (1 + margin) * eagers)
-        return replace(row, allowance=allowance, judgeable=eagers <= _HOPELESS)
+        if eagers <= _HOPELESS:
+            return replace(row, allowance=allowance, judgeable=True)
+        # Muon turns the rounding in a gradient of low rank into most of its update, in any run.
+        return replace(row, allowance=allowance, judgeable=row.kind == "update", has_signal=False)
 
     return list(map(decide, rows))

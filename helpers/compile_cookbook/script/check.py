@@ -9,6 +9,7 @@ from ..check.asking import CauseSearch
 from ..report.result import Result, save_with_page
 from .request import TIMEOUT, WORLD_SIZE, ScriptRequest
 from .session import open_session
+from .surroundings import avoid_cpu_kernels_that_fail
 
 
 def check_script(
@@ -56,7 +57,8 @@ def run_request(request: ScriptRequest, *, find_cause: bool = True) -> Result:
     search = find_cause and not request.quick
     cause_search = CauseSearch.FURTHER_RUNS if search else CauseSearch.KNOWN_FAULTS
     with open_session(request, "check") as session:
-        result = session.judge(session.plan_check(cause_search=cause_search, goes_further=True))
+        check = session.plan_check(cause_search=cause_search, goes_further=True)
+        result = session.judge(avoid_cpu_kernels_that_fail(check, request))
         files, logs = session.files(keep=True), session.runs.logs()
         result = replace(result, files=files, network=session.network(), logs=logs)
     if request.out:  # The logs are left out here because the journal has already written them.

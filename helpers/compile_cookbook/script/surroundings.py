@@ -1,11 +1,13 @@
 """Failures that come from this machine or from the sandbox, and not from the script."""
 
 import re
+from dataclasses import replace
 
 from ..check import faults
-from ..check.asking import Diagnosis
+from ..check.asking import Check, Diagnosis
 from ..check.cause import gpus
-from ..core.formats.results import Obstacle, Remark
+from ..core.formats.results import Note, Obstacle, Remark
+from ..instrument.changes import WithoutInductor
 from ..judge.decide import Decision, Evidence
 from ..sandbox.protection import Interference, Sandbox
 from .request import ScriptRequest
@@ -37,6 +39,19 @@ def blame_surroundings(
     if not (emulated or has_gpus) and any(map(gpus.mentions_a_gpu, ended_early)):
         return Diagnosis(decision, faults.NO_GPU)
     return None
+
+
+def avoid_cpu_kernels_that_fail(check: Check, request: ScriptRequest) -> Check:
+    """Leave Inductor out if its C++ does not build. A job on GPUs would never use that code."""
+    if not request.emulates_cuda or check.runs.get(check.eager).failures:
+        return check
+    failures = check.runs.get(check.compiled).failures
+    if not (failures and "CppCompileError" in failures[0].summary):
+        return check
+    compiled = replace(check.compiled, label="with aot_eager").changed(WithoutInductor())
+    return replace(
+        check.with_compiled(compiled), notes=(*check.notes, Remark(Note.WITHOUT_INDUCTOR))
+    )
 
 
 def _because_of_the_sandbox(decision: Decision, interference: Interference) -> Diagnosis | None:

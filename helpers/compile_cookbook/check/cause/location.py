@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...core.formats.results import TOTAL_NORM, Cause, Comparison
-from ...core.observations import Inspection, Probe
+from ...core.observations import OUTSIDE_THE_MODEL, Inspection, Probe
 
 _FLOOR, _LOW_PRECISION_FLOOR = 2e-4, 1.2e-2
 _OWNER = re.compile(
@@ -107,6 +107,8 @@ def place(module: str, inspection: Inspection) -> str | None:
 
     For one of torch's own layers, return those of the nearest module around it.
     """
+    if module.endswith(OUTSIDE_THE_MODEL):
+        return None
     return next(
         (inspection.places[n] for n in (module, *_ancestors(module)) if n in inspection.places),
         None,

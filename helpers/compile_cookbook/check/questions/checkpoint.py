@@ -53,6 +53,6 @@ def _about_saves(compared: Compared) -> Answer:
         return Answer(_QUESTION, warnings=[Remark(WarningKind.CHECKPOINT_DOES_NOT_LOAD, what=what)])
     files = list(dict.fromkeys(save.file or f"what is saved at {save.where}" for save in saves))
     covered = (
-        f"The keys in {verdict.some(files, 3)} are the plain model's. Values were not compared."
+        f"The keys in {verdict.some(files, 3)} have no wrapper's prefix. Values were not compared."
     )
     return Answer(_QUESTION, covered)

@@ -30,6 +30,8 @@ def with_coverage(compared: Compared) -> Answer:
         sentences.append(f"The gradients of {some(gradients.too_small, 3)} were too small to test.")
     if pair.check.is_script and coverage.updates_are_too_small(steps, rows):
         sentences.append("The compiled optimizer's updates were too small to test.")
+    if noisy := coverage.noisy_updates(rows):
+        sentences.append(f"The updates of {some(noisy, 3)} were mostly rounding, even in eager.")
     sentences += _about_calls(answer, steps)
     if pair.check.is_script:
         sentences += _about_reach(pair, steps)
@@ -80,11 +82,11 @@ def _about_reach(pair: Pair, steps: Steps) -> Iterator[str]:
     if ends := max(step.epoch_ends for step in steps[-1]):
         yield f"The steps include {count(ends, 'epoch end')}."
     elif pair.check.compiled.get(GoFurther):
-        missed.append("the end of an epoch")
+        missed.append("no epoch end")
     if not _other_sites(steps):
-        missed.append("a compiled validation pass")
+        missed.append("no compiled validation pass")
     if missed:
-        yield f"The check did not reach {' or '.join(missed)}."
+        yield f"The check saw {' and '.join(missed)}."
     last = max(one.last_graph_step for one in pair.compiled.compilations)
     if last > len(steps):
         yield f"A graph that was compiled in step {last} was not compared."

@@ -107,6 +107,7 @@ class Note(StrEnum):
     EPOCHS_SHORTENED = auto()
     EPOCHS_KEPT = auto()
     STOPPED_SOONER = auto()
+    WITHOUT_INDUCTOR = auto()
     UNTESTED_TORCH = auto()
 
 

@@ -6,6 +6,7 @@ that plans the runs also imports this module and should not have to wait for Dyn
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -98,6 +99,14 @@ class HigherPrecision(RankChange):
         from .precision import raise_precision
 
         raise_precision(rank.recorder, only_in_optimizer=self.only_in_optimizer)
+
+
+@dataclass(frozen=True)
+class WithoutInductor(RankChange):
+    """Compile with `aot_eager`, unless a `CompilerChange` has chosen a backend."""
+
+    def apply(self, rank: Rank) -> None:
+        os.environ.setdefault("TORCH_BISECT_BACKEND", "aot_eager")
 
 
 @dataclass(frozen=True)

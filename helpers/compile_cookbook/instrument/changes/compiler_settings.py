@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...core import torch_private
+from ...core.observations import OUTSIDE_THE_MODEL
 from ...core.recording import Event
 from ..compiler import dynamo
 from ..compiler.entry import around_compiled_calls
@@ -35,7 +36,9 @@ def _leave_eager(name: str) -> None:
     name = name.partition(" in model ")[0]
     for root in outermost_modules():
         for prefix, module in structure.plain_modules(root):
-            if f".{prefix}".endswith(f".{name}.") and not hasattr(module.forward, "_left_eager"):
+            has_name = f".{prefix}".endswith(f".{name}.")
+            has_class = name == type(module).__name__ + OUTSIDE_THE_MODEL
+            if (has_name or has_class) and not hasattr(module.forward, "_left_eager"):
                 module.forward = torch.compiler.disable(module.forward)
                 vars(module.forward)["_left_eager"] = True
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core import torch_private
-from ...core.observations import Probe
+from ...core.observations import OUTSIDE_THE_MODEL, Probe
 from ...core.projection import projection
 from ...launch.in_rank.worker import own_rank
 from ..compiler import dynamo
@@ -100,7 +100,7 @@ class Probes:
         found = []
         for index, slot, backward, values in self._seen:
             module = self._modules[index]
-            name = names.get(id(module), f"{type(module).__name__} outside the model")
+            name = names.get(id(module), type(module).__name__ + OUTSIDE_THE_MODEL)
             found.append(
                 Probe(name, "output" if slot % 2 else "input", slot // 2, backward, values)
             )

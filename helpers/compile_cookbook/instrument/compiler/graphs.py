@@ -4,6 +4,7 @@ A graph counts once a backward pass reaches its output. That never happens for a
 a logged metric, with or without `no_grad`.
 """
 
+import os
 import re
 import sys
 import traceback
@@ -223,15 +224,17 @@ def _first_line(text: str) -> str:
 def _whole_path(place: str) -> str:
     """Restore the folders that Dynamo left out of a `file:line` because torch is in them too."""
     file, _, line = place.rpartition(":")
-    own = Path(torch.__file__).parents
-    found = next((folder / file for folder in own if (folder / file).is_file()), file)
+    candidates = [folder / file for folder in Path(torch.__file__).parents]
+    # If the two share no folder, Dynamo also cuts off the first letter of the path.
+    candidates += [Path("/", top.name[0] + file) for top in Path("/").iterdir()]
+    found = next((path for path in candidates if os.path.isfile(path)), file)
     return portable(f"{found}:{line}")
 
 
 def _guard(reason: str) -> str:
     """Shorten Dynamo's reason for a recompile to the guard that failed."""
     guard = re.sub(r"^\d+/\d+: | \(HINT: .*", "", _first_line(reason))
-    guard = re.sub(r"(?<=# )\S+\.py:\d+(?= in )", lambda place: _whole_path(place[0]), guard)
+    guard = re.sub(r"(?<=# )[^\s(]+\.py:\d+(?= in )", lambda place: _whole_path(place[0]), guard)
     return portable(re.sub(" {3,}", "  ", guard))
 
 
@@ -244,5 +247,6 @@ def _explanation(message: str) -> str:
 def _where(stack: list[FrameSummary]) -> str:
     """Return the innermost line of the user's code, or else the innermost line of the stack."""
     own = [frame for frame in stack if not is_library(frame.filename)]
-    places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own or stack))
+    own = own or [frame for frame in stack if "compile_cookbook/" not in frame.filename]
+    places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own))
     return next(places, "an unknown place")

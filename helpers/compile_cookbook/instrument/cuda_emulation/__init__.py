@@ -12,10 +12,11 @@ from . import collectives, runtime, tensors, wrappers
 
 def install(gpus: int, *, compiles: bool = True) -> None:
     replaced = runtime.install(gpus)
-    wrappers.install()
+    wrappers.install(gpus)
     collectives.install()
     tensors.install()
     if compiles:
         torch_private.trace_as_python([*replaced, "torch.cuda.device"])
+        tensors.leave_uncompiled()
         runtime.replace_classes(gpus)
         torch_private.edit_traced_nodes(tensors.node_on_cpu)

@@ -48,6 +48,11 @@ class _OnCPU(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def leave_uncompiled() -> None:
+    """Keep Dynamo from compiling the mode by itself, for an operation that a GPU runs eagerly."""
+    torch_private.untraced(_OnCPU.__torch_function__)
+
+
 def node_on_cpu(kind: str, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Rewrite the target and the arguments of a graph node so that it runs on the CPU.
 

@@ -98,7 +98,7 @@ def _with_math(arguments: Arguments) -> None:
     arguments["backends"] = [*arguments["backends"], torch.nn.attention.SDPBackend.MATH]
 
 
-def install() -> None:
+def install(gpus: int) -> None:
     module = importlib.import_module
     for name in ("init_process_group", "new_group"):
         _edit(dist, name, _gloo)
@@ -110,6 +110,12 @@ def install() -> None:
         _edit(dist.DeviceMesh, name, _device("device_type"))
     _edit(nn.parallel.DistributedDataParallel, "__init__", _without("device_ids", "output_device"))
     _edit(module("torch.distributed.fsdp").FullyShardedDataParallel, "__init__", _fsdp1)
+    # HYBRID_SHARD would otherwise take each rank for a node, and then reduce no gradient at all.
+    _edit(
+        module("torch.distributed.fsdp._init_utils"),
+        "_init_intra_and_inter_node_groups",
+        lambda arguments: arguments.update(num_devices_per_node=min(gpus, dist.get_world_size())),
+    )
     collectives = module("torch.distributed.fsdp._fully_shard._fsdp_collectives")
     _edit(collectives, "_get_gradient_divide_factors", _sum_then_divide)
     _edit(torch.autocast, "__init__", _autocast)

@@ -49,10 +49,12 @@ def _describe(saved: object, file: object) -> Iterator[Save]:
         # A model can have a child that is called `module`, as an EMA often has. So the keys are
         # held against the model that the tensors belong to, unless they are copies.
         addresses = _addresses(state[key] for key in keys)
-        owners = [own for own, held in models if held & addresses] or [own for own, _ in models]
-        fits = any(set(keys) <= own for own in owners)
-        prefixed = [k for k in keys if not fits and k != plain_name(k) and plain_name(k) in endings]
-        if prefixed or not endings.isdisjoint(keys):
+        owners = [own for own, held in models if held & addresses]
+        fits = any(set(keys) <= own for own in owners or [own for own, _ in models])
+        # PEFT renames an adapter's keys, so those match no model's even without their prefix.
+        known = (key for key in keys if "_orig_mod." in key or plain_name(key) in endings)
+        prefixed = [key for key in known if not fits and key != plain_name(key)]
+        if prefixed or owners or not endings.isdisjoint(keys):
             yield Save(portable(str(name)), current_line(), len(keys), tuple(prefixed))
 
 

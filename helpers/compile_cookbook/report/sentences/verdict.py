@@ -224,8 +224,10 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     Note.EPOCHS_SHORTENED: "The check cut each epoch short, to get to what the script does after "
     "one. Any file that the script saved is from that short run.",
     Note.EPOCHS_KEPT: "When the check cut an epoch short, {happened}. The short epoch may be the "
-    "cause, so the check used whole epochs. See whether your real job gets past that line.",
+    "cause, as it is if the script counts its batches, so the check used whole epochs.",
     Note.STOPPED_SOONER: "Nothing after step {step} was compared. {why}",
+    Note.WITHOUT_INDUCTOR: "The C++ that Inductor wrote for the CPU did not build. A GPU does not "
+    "use that code, so the check went on with the aot_eager backend. Inductor was not tested.",
     Note.UNTESTED_TORCH: "torch {version} is newer than any release that this check was tested "
     "with. The check uses private parts of torch, so it may miss something here.",
     Note.WIDER_TOLERANCE: _wider_tolerance,
