@@ -57,7 +57,8 @@ def shown(name: str) -> str:
     )
 
 
-def refresh() -> None:
+def refresh(only: Sequence[str] = ()) -> None:
+    """Run the scripts again and store their outcomes. With `only`, the others keep theirs."""
     from compile_cookbook.script.check import run_request
     from compile_cookbook.script.request import ScriptRequest
 
@@ -65,8 +66,8 @@ def refresh() -> None:
         request = ScriptRequest.of(script, args, steps=3, timeout=timeout)
         return run_request(request)
 
-    stored = {}
-    for name in names():
+    stored = json.loads(RESULTS.read_bytes()) if only else {}
+    for name in only or names():
         broken, fixed = map(outcome, run(name, check))
         stored[name] = {"source": digest(name), "broken": broken, "fixed": fixed}
         print(f"{name}: {broken['verdict']}, and with the fix: {fixed['verdict']}")
