@@ -21,7 +21,7 @@ from compile_cookbook.check.runs import Runs
 from compile_cookbook.commands.check import report
 from compile_cookbook.core.recording import Recording
 from compile_cookbook.core.spec import RunSpec
-from compile_cookbook.instrument.changes import Inspect, FixedDropoutMasks, RoundingNoise
+from compile_cookbook.instrument.changes import FixedDropoutMasks, Inspect, RoundingNoise
 from compile_cookbook.report.checklist import TITLES
 
 
@@ -35,9 +35,13 @@ def test_equal_specifications_are_one_run(tmp_path):
             return Recording(returned=[store.name, followed and followed.name])
 
     runs, eager = Counted(tmp_path), RunSpec("eager", compiled=False, world_size=2)
-    noisy = replace(eager, label="noisy", follows=eager).changed(RoundingNoise(1), FixedDropoutMasks())
+    noisy = replace(eager, label="noisy", follows=eager).changed(
+        RoundingNoise(1), FixedDropoutMasks()
+    )
     assert runs.get(noisy).returned == ["run2-noisy", "run1-eager"]
-    same = replace(eager, label="other", follows=eager).changed(FixedDropoutMasks(), RoundingNoise(-1))
+    same = replace(eager, label="other", follows=eager).changed(
+        FixedDropoutMasks(), RoundingNoise(-1)
+    )
     assert runs.get(same.changed(RoundingNoise(1), Inspect()).without(Inspect)) is runs.get(noisy)
     assert runs.get(replace(noisy, repetition=1)) is not runs.get(noisy) and len(runs) == 3
 
