@@ -126,7 +126,7 @@ def test_no_order_is_advised_that_does_not_pass(tmp_path):
         ("the model, in place", "mismatch"),
     ]
     assert advice.advised is None and "---" not in repr(advice)
-    assert command._status(advice, strict=False) == (1, False)
+    assert command._status(advice, refused=()) == (1, False)
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def test_the_checklist_is_the_same_everywhere(tmp_path):
     }
     assert "4 of 4 parameters" in result.checklist[1].text
     files = {"json": tmp_path / "result.json", "junit_xml": tmp_path / "junit.xml"}
-    report(result, console := Console(record=True, soft_wrap=True), strict=False, **files)
+    report(result, console := Console(record=True, soft_wrap=True), refused=(), **files)
     terminal, page = console.export_text(), html.unescape(result._repr_html_())
     _, *cases = ElementTree.parse(files["junit_xml"]).iter("testcase")
     assert Result.load(files["json"]).checklist == result.checklist

@@ -140,7 +140,7 @@ WRONG_WITH_COMPILE = {
     "fsdp1": ({"forward": SKEWED.format(2), "wrap": FSDP1.format(True)}, 1),
     "fsdp2": ({"forward": SKEWED.format(2), "wrap": FSDP2.format(MESH.format("(2,)"))}, 1),
     "closure": ({"forward": SKEWED.format(2), **CLOSURE}, 1),
-    "rare_optimizer": ({"forward": SKEWED.format(2), **RARE_OPTIMIZER}, 6),
+    "rare_optimizer": ({"forward": SKEWED.format(2), **RARE_OPTIMIZER}, 1),
 }
 
 
@@ -297,5 +297,7 @@ def test_a_frameworks_script(framework, tmp_path, monkeypatch):
     result = check(write(tmp_path, start="", wrap=FRAMEWORKS[framework]))
     assert (result.verdict, result.steps, result.warnings) == ("pass", 3, []), repr(result)
     assert "DistributedDataParallel" in result.ranks[0].nesting
-    names = {row.name.removeprefix("net.").split(".")[0] for row in result.worst}
+    names = {
+        row.name.removeprefix("net.").split(".")[0] for row in result.worst if row.kind != "output"
+    }
     assert {"loss"} < names <= {"loss", "first", "last"}

@@ -1,6 +1,6 @@
 """This module ends a `DataLoader`'s epochs early, so that a check gets to what follows them.
 
-`len(loader)` stays as it is, so the learning-rate schedule is that of the real job.
+`len(loader)` stays as it is, so a schedule that is computed from it is that of the real job.
 """
 
 import threading
