@@ -51,7 +51,9 @@ def test_a_script_resumes_beside_real_checkpoints(machine, job, tmp_path, marked
     for name in ("ckpt.pt", "step-000499.pt", "step-000500.pt"):
         weights = {key: torch.randn(shape) for key, shape in shapes.items()}
         torch.save({"model": weights, "step": 500}, job / name)
-    result = run(MACHINES[machine], job, marked_env, "--out=../kept", CASES / "resume_ckpt.py")
+    result = run(
+        MACHINES[machine], job, marked_env, "--steps=3", "--out=../kept", CASES / "resume_ckpt.py"
+    )
     assert (result.verdict, result.files.protection) == ("pass", machine)
     assert result.files.created == ["step-000501.pt", "step-000502.pt"]
     assert result.files.spared == ["ckpt.pt", "step-000499.pt", "step-000500.pt"]
@@ -102,7 +104,7 @@ def test_safetensors_loader_workers_and_inductor_without_an_overlay(job, marked_
 def test_the_next_real_run_finds_no_trace(job, marked_env):
     (job / "cache").mkdir()
     np.save(job / "cache/train.npy", np.ones((64, 8), dtype="float32"))
-    result = run([], job, marked_env, "--world-size=1", "stale_cache_marker.py")
+    result = run([], job, marked_env, "--world-size=1", "--steps=3", "stale_cache_marker.py")
     assert result.verdict == "pass" and "run.lock" in result.files.created, repr(result)
     done = isolated([sys.executable, "stale_cache_marker.py"], job, marked_env)
     assert done.stdout == "training on data of version 2\n"

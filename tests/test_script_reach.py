@@ -234,3 +234,30 @@ def test_hybrid_sharding_is_emulated_as_one_node(tmp_path):
     """
     result = run(tmp_path, wrap=wrap, options={"device": "cpu", "steps": 2})
     assert result.verdict == "pass" and result.ranks[0].held_share < 0.6, repr(result)
+
+
+def test_a_calibration_that_runs_out_of_memory_says_so(tmp_path):
+    loop = """
+        if torch.overrides._get_current_function_mode_stack():
+            raise torch.OutOfMemoryError("out of memory")
+        with torch.autocast("cpu"):
+            loss = loss_of(model)
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+    """
+    forward = "x = x * 1.5 if torch.compiler.is_compiling() else x"
+    result = run(tmp_path, forward=forward, loop=loop, options={"steps": 2})
+    assert result.verdict == "inconclusive", repr(result)
+    assert "out of memory" in result.reason and "seeded" not in result.reason
+
+
+def test_sends_and_receives_count_where_the_backend_does_not_count_them(tmp_path):
+    counting = """
+        from compile_cookbook.core.torch_private import collectives_so_far
+        model = DDP(fast(net))
+        dist.ProcessGroup._get_sequence_number_for_group = lambda group: 0
+        before = collectives_so_far()
+        (dist.recv if rank else dist.send)(torch.zeros(2), 1 - rank)
+        assert collectives_so_far() == before + 1
+    """
+    result = run(tmp_path, wrap=counting, options={"steps": 1})
+    assert result.verdict == "pass", repr(result)

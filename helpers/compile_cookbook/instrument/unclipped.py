@@ -37,6 +37,8 @@ class _Snapshot:
 
 def _values(parameter: Tensor) -> Tensor | None:
     gradient = parameter.grad
+    if getattr(gradient, "placements", None) != getattr(parameter, "placements", None):
+        return None  # It is a partial sum, which the other run may have reduced already.
     return None if gradient is None or gradient.is_complex() else summary.readable(gradient)
 
 
@@ -140,8 +142,11 @@ class UnclippedGradients:
         for key, snapshot in snapshots.items():
             name = self._parameters[key][0]
             local = step.parameters.get(step.names.get(key, ""))
-            # Only a wrapper is sure to finish its all-reduce before `backward` returns.
-            may_be_in_flight = snapshot.saw_collectives and not (local and local.layout.wrapper)
+            # Only torch's own wrappers are sure to finish reducing before `backward` returns.
+            # ZeRO leaves whichever gradients came last, and compile changes that order.
+            wrapper = local.layout.wrapper if local else None
+            is_reduced = wrapper in ("DDP", "FSDP", "DTensor") or not snapshot.saw_collectives
+            may_be_in_flight = wrapper == "DeepSpeed" or not is_reduced
             if may_be_in_flight or (local is None and uses[name] > 1):
                 continue
             if local and (now := _values(local.parameter)) is not None:
