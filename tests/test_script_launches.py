@@ -122,7 +122,11 @@ trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(64, 16), batch_size=
 def test_lightnings_own_launcher_in_a_rehearsal(tmp_path, marked_env):
     (tmp_path / "train.py").write_text(LIGHTNING_ON_GPUS)
     result, status = run(tmp_path, marked_env, "--device=cpu", "--command", "python", "train.py")
-    assert (status, result.world_size, result.precision) == (0, 2, "bf16"), repr(result)
+    assert (result.verdict, result.world_size, result.precision) == ("pass", 2, "bf16"), repr(
+        result
+    )
+    # The script wraps its network in torch.compile, so Lightning saves keys with a prefix.
+    assert (status, [found.kind for found in result.warnings]) == (1, ["checkpoint_does_not_load"])
 
 
 @pytest.mark.parametrize(

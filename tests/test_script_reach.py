@@ -230,7 +230,7 @@ def test_hybrid_sharding_is_emulated_as_one_node(tmp_path):
     wrap = """
         from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, ShardingStrategy
         hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "use_orig_params": True}
-        model = FSDP(fast(net), device_id=rank, **hybrid)
+        model = FSDP(fast(net), device_id=rank, auto_wrap_policy=lambda **_: False, **hybrid)
     """
     result = run(tmp_path, wrap=wrap, options={"device": "cpu", "steps": 2})
     assert result.verdict == "pass" and result.ranks[0].held_share < 0.6, repr(result)
