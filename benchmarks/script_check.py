@@ -16,8 +16,8 @@ STEPS = "--steps=5"  # As many as plain_job.py takes.
 # Each case has the options of the check, the script with its arguments, and the expected verdict.
 CASES: dict[str, tuple[list[str], list[str | Path], str]] = {
     "quick": ([STEPS, "--quick"], [PLAIN_JOB, "{rendezvous}"], "pass"),
-    "passing": ([STEPS], [PLAIN_JOB, "{rendezvous}"], "pass"),
-    "failing": ([STEPS], [PLAIN_JOB, "{rendezvous}", "--fault"], "mismatch"),
+    "passing": ([], [PLAIN_JOB, "{rendezvous}"], "pass"),
+    "failing": ([], [PLAIN_JOB, "{rendezvous}", "--fault"], "mismatch"),
     "3000_tensors": (["--world-size=1"], [MANY_TENSORS, "3000", "--short"], "pass"),
 }
 
