@@ -56,7 +56,8 @@ def kernel(marked_env):
 
 def test_a_kernel_interrupt_stops_the_ranks_and_the_next_cell_works(kernel, marked_env):
     manager, client = kernel
-    client.execute("check(hang)")
+    # By default a kernel aborts any request that arrives just after an error, as the next one may.
+    client.execute("check(hang)", stop_on_error=False)
     hung = wait_for_hung(marked_env)
     manager.interrupt_kernel()
     assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
