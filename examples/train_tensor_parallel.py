@@ -1,18 +1,19 @@
-"""DDP with gradient accumulation, bf16 autocast and clipping.
+"""Tensor parallel: parallelize, then compile in place.
 
-    torchrun --standalone --nproc-per-node=2 training_loop.py
+    torchrun --standalone --nproc-per-node=2 train_tensor_parallel.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
 class Block(nn.Module):
@@ -44,25 +45,26 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    net = Net().to(device)
-    net.compile()
-    model = DDP(net)
-    optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
-    for step in range(10):
-        batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(2, 32, 128, device=device)]
+    model = Net().to(device)
 
-        # begin recipe
-        for count, (inputs, targets) in enumerate(batches, start=1):
-            with nullcontext() if count == len(batches) else model.no_sync():
-                with torch.autocast(device.type, torch.bfloat16):
-                    loss = F.cross_entropy(model(inputs), targets)
-                (loss / len(batches)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    # begin recipe
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
+    parallelize_module(model, mesh, plan)
+    model.compile(fullgraph=True)
+    # A foreach optimizer cannot mix DTensors and plain tensors in one group.
+    sharded = [p for p in model.parameters() if isinstance(p, DTensor)]
+    plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
+    optimizer = torch.optim.AdamW({"params": group} for group in (sharded, plain))
+    # end recipe
+
+    torch.manual_seed(1)  # Tensor-parallel ranks share a batch.
+    for step in range(10):
+        points = torch.randn(32, 128, device=device)
+        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        # end recipe
-
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
     dist.destroy_process_group()

@@ -1,6 +1,6 @@
-"""Tensor parallel over pairs of ranks, replicated with fully_shard in DDP's place.
+"""Tensor parallel over pairs of ranks, activation checkpointing, compile and FSDP2.
 
-    torchrun --standalone --nproc-per-node=4 ddp_tp.py
+    torchrun --standalone --nproc-per-node=4 train_fsdp_tp.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -48,14 +49,17 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
-    shape = (dist.get_world_size() // 2, 1, 2)  # One shard is a whole replica.
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "shard", "tp"))
+    shape = (dist.get_world_size() // 2, 2)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
     plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
     parallelize_module(model, mesh["tp"], plan)
-    for layer in model.layers:
-        layer.compile()
-        fully_shard(layer, mesh=mesh["dp", "shard"])
-    fully_shard(model, mesh=mesh["dp", "shard"])
+    # Without this, a checkpointed block from transformers is not compiled.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    for index, layer in enumerate(model.layers):
+        model.layers[index] = layer = checkpoint_wrapper(layer)
+        layer.compile(fullgraph=True)
+        fully_shard(layer, mesh=mesh["dp"])
+    fully_shard(model, mesh=mesh["dp"])
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())

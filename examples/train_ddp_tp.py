@@ -1,6 +1,6 @@
-"""FSDP2: compile each block, shard it, and then shard the root.
+"""Tensor parallel over pairs of ranks, replicated with fully_shard in DDP's place.
 
-    torchrun --standalone --nproc-per-node=2 fsdp2.py
+    torchrun --standalone --nproc-per-node=4 train_ddp_tp.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
 class Block(nn.Module):
@@ -47,15 +48,18 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    shape = (dist.get_world_size() // 2, 1, 2)  # One shard is a whole replica.
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "shard", "tp"))
+    plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
+    parallelize_module(model, mesh["tp"], plan)
     for layer in model.layers:
         layer.compile()
-        fully_shard(layer, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+        fully_shard(layer, mesh=mesh["dp", "shard"])
+    fully_shard(model, mesh=mesh["dp", "shard"])
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
+    torch.manual_seed(1 + mesh.get_local_rank("dp"))  # Tensor-parallel ranks share a batch.
     for step in range(10):
         points = torch.randn(32, 128, device=device)
         loss = F.cross_entropy(model(points), points[:, :10].argmax(1))

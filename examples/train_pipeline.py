@@ -1,6 +1,6 @@
 """A pipeline with one stage on each rank, compiled block by block, under the 1F1B schedule.
 
-    torchrun --standalone --nproc-per-node=2 pipeline.py
+    torchrun --standalone --nproc-per-node=2 train_pipeline.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """

@@ -1,6 +1,6 @@
-"""Tensor parallel over pairs of ranks, activation checkpointing, compile and FSDP2.
+"""DDP on sequences of changing length, compiled once, with any recompile made an error.
 
-    torchrun --standalone --nproc-per-node=4 fsdp_tp.py
+    torchrun --standalone --nproc-per-node=2 train_recompiles.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -11,10 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 
 class Block(nn.Module):
@@ -28,7 +25,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, width: int = 128, depth: int = 4) -> None:
+    def __init__(self, width: int = 128, depth: int = 2) -> None:
         super().__init__()
         self.layers = nn.ModuleList(Block(width) for _ in range(depth))
         self.head = nn.Linear(width, 10)
@@ -46,27 +43,20 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    model = Net().to(device)
-
-    # begin recipe
-    shape = (dist.get_world_size() // 2, 2)
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
-    plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
-    parallelize_module(model, mesh["tp"], plan)
-    # Without this, a checkpointed block from transformers is not compiled.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    for index, layer in enumerate(model.layers):
-        model.layers[index] = layer = checkpoint_wrapper(layer)
-        layer.compile(fullgraph=True)
-        fully_shard(layer, mesh=mesh["dp"])
-    fully_shard(model, mesh=mesh["dp"])
-    # end recipe
+    net = Net().to(device)
+    net.compile()
+    model = DDP(net)
 
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + mesh.get_local_rank("dp"))  # Tensor-parallel ranks share a batch.
+    torch.manual_seed(1 + dist.get_rank())
     for step in range(10):
-        points = torch.randn(32, 128, device=device)
-        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        inputs = torch.randn(8, 16 + step, 128, device=device)
+        # begin recipe
+        torch._dynamo.mark_dynamic(inputs, 1)  # The dimension whose size changes.
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            outputs = model(inputs)
+        # end recipe
+        loss = F.cross_entropy(outputs.flatten(0, 1), inputs[..., :10].argmax(-1).flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

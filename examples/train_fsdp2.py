@@ -1,22 +1,18 @@
-"""Ray Train: compile in place in the worker, then prepare_model.
+"""FSDP2: compile each block, shard it, and then shard the root.
 
-    pip install 'ray[train]'
-    python ray_train.py
+    torchrun --standalone --nproc-per-node=2 train_fsdp2.py
 
-It takes a GPU for each of two workers if there are enough, and otherwise runs on CPUs.
+It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import tempfile
-from unittest import mock
 
-import ray
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ray.train import RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer, get_device, prepare_model
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 
 class Block(nn.Module):
@@ -41,14 +37,21 @@ class Net(nn.Module):
         return self.head(x)
 
 
-def train() -> None:
-    device = get_device()
+def main() -> None:
+    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    model: nn.Module = Net()
+    model = Net().to(device)
 
     # begin recipe
-    model.compile()  # In the training function, not in the driver.
-    model = prepare_model(model)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for layer in model.layers:
+        layer.compile()
+        fully_shard(layer, mesh=mesh)
+    fully_shard(model, mesh=mesh)
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
@@ -61,20 +64,7 @@ def train() -> None:
         optimizer.zero_grad()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
-
-
-def main() -> None:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # Without a dashboard, Ray's API server only collects usage statistics. It asks cloud metadata
-    # addresses even when those are turned off, so this script does not start it.
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init("local", num_cpus=2, include_dashboard=False)
-    scaling = ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() >= 2)
-    with tempfile.TemporaryDirectory() as storage:
-        TorchTrainer(
-            train, scaling_config=scaling, run_config=RunConfig(storage_path=storage)
-        ).fit()
-    ray.shutdown()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

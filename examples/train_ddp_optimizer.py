@@ -1,6 +1,6 @@
-"""FSDP1: compile each block, then wrap with use_orig_params=True.
+"""DDPOptimizer cuts the compiled graph at DDP's buckets.
 
-    torchrun --standalone --nproc-per-node=2 fsdp1.py
+    torchrun --standalone --nproc-per-node=2 train_ddp_optimizer.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 
 class Block(nn.Module):
@@ -44,17 +43,12 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    net = Net()
+    model: nn.Module = Net().to(device)
 
     # begin recipe
-    for layer in net.layers:
-        layer.compile()
-    model = FSDP(
-        net,
-        auto_wrap_policy=ModuleWrapPolicy({type(net.layers[0])}),
-        device_id=device,
-        use_orig_params=True,
-    )
+    torch._dynamo.config.optimize_ddp = True  # The default.
+    model.compile()
+    model = DDP(model)
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())

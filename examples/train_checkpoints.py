@@ -1,6 +1,6 @@
 """Saving and resuming a compiled FSDP2 model. Run it twice: the second run carries on.
 
-    torchrun --standalone --nproc-per-node=2 checkpoints.py --checkpoint checkpoint
+    torchrun --standalone --nproc-per-node=2 train_checkpoints.py --checkpoint checkpoint
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """

@@ -1,6 +1,6 @@
 """A mixture of experts with two on each rank, routed by all-to-all, in one graph a block.
 
-    torchrun --standalone --nproc-per-node=2 expert_parallel.py
+    torchrun --standalone --nproc-per-node=2 train_expert_parallel.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """

@@ -1,15 +1,12 @@
 """LoRA on a small Llama with random weights: checkpointed, compiled by block, under DDP.
 
     pip install peft
-    torchrun --standalone --nproc-per-node=2 lora.py
+    torchrun --standalone --nproc-per-node=2 train_lora.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import sys
-
-sys.path.pop(0)  # This folder, where accelerate.py would hide the package of that name.
 
 import torch
 import torch.distributed as dist

@@ -1,7 +1,7 @@
 """XLA: shard the batch with SPMD, and compile the whole step.
 
     pip install torch==2.9.0 torch-xla==2.9.0
-    PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 python xla.py
+    PJRT_DEVICE=CPU CPU_NUM_DEVICES=2 python train_xla.py
 
 One process drives every device. On a TPU, leave the two variables out.
 """

@@ -1,23 +1,18 @@
-"""DDP with each block compiled, and a compile cache that the next launch finds again.
+"""DDP with gradient accumulation, bf16 autocast and clipping.
 
-    torchrun --standalone --nproc-per-node=2 startup.py
+    torchrun --standalone --nproc-per-node=2 train_training_loop.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import time
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-
-# begin recipe
-# Before anything imports the compiler. The default is under /tmp, which a new container lacks.
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("compile-cache"))
-# end recipe
 
 
 class Block(nn.Module):
@@ -31,7 +26,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, width: int = 128, depth: int = 16) -> None:
+    def __init__(self, width: int = 128, depth: int = 4) -> None:
         super().__init__()
         self.layers = nn.ModuleList(Block(width) for _ in range(depth))
         self.head = nn.Linear(width, 10)
@@ -50,26 +45,26 @@ def main() -> None:
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
     net = Net().to(device)
-
-    # begin recipe
-    for layer in net.layers:
-        layer.compile()
+    net.compile()
     model = DDP(net)
-    # end recipe
-
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())
-    started = time.perf_counter()
+    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
     for step in range(10):
-        points = torch.randn(32, 128, device=device)
-        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
-        loss.backward()
+        batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(2, 32, 128, device=device)]
+
+        # begin recipe
+        for count, (inputs, targets) in enumerate(batches, start=1):
+            with nullcontext() if count == len(batches) else model.no_sync():
+                with torch.autocast(device.type, torch.bfloat16):
+                    loss = F.cross_entropy(model(inputs), targets)
+                (loss / len(batches)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        # end recipe
+
         if dist.get_rank() == 0:
-            print(
-                f"step {step}: loss {loss.item():.3f} after {time.perf_counter() - started:.1f} s"
-            )
+            print(f"step {step}: loss {loss.item():.3f}")
     dist.destroy_process_group()
 
 

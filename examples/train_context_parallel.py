@@ -1,6 +1,6 @@
 """Every sequence divided over the ranks, with an all-to-all around attention, in one graph.
 
-    torchrun --standalone --nproc-per-node=2 context_parallel.py
+    torchrun --standalone --nproc-per-node=2 train_context_parallel.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """

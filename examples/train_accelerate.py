@@ -1,6 +1,7 @@
-"""DDPOptimizer cuts the compiled graph at DDP's buckets.
+"""Accelerate: compile in place, then prepare.
 
-    torchrun --standalone --nproc-per-node=2 ddp_optimizer.py
+    pip install 'accelerate>=1.14'
+    torchrun --standalone --nproc-per-node=2 train_accelerate.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -8,10 +9,10 @@ It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 import os
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
+from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, TensorDataset
 
 
 class Block(nn.Module):
@@ -38,30 +39,25 @@ class Net(nn.Module):
 
 def main() -> None:
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
-    if use_gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if use_gpus else "gloo")
+    accelerator = Accelerator(cpu=not use_gpus)
     torch.manual_seed(0)
-    model: nn.Module = Net().to(device)
+    points = torch.randn(640, 128)
+    loader = DataLoader(TensorDataset(points, points[:, :10].argmax(1)), batch_size=32)
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
 
     # begin recipe
-    torch._dynamo.config.optimize_ddp = True  # The default.
     model.compile()
-    model = DDP(model)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     # end recipe
 
-    optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
-    for step in range(10):
-        points = torch.randn(32, 128, device=device)
-        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
-        loss.backward()
+    for step, (inputs, targets) in enumerate(loader):
+        loss = F.cross_entropy(model(inputs), targets)
+        accelerator.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
-        if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
-    dist.destroy_process_group()
+        accelerator.print(f"step {step}: loss {loss.item():.3f}")
+    accelerator.end_training()
 
 
 if __name__ == "__main__":

@@ -1,17 +1,23 @@
-"""DDP on sequences of changing length, compiled once, with any recompile made an error.
+"""DDP with each block compiled, and a compile cache that the next launch finds again.
 
-    torchrun --standalone --nproc-per-node=2 recompiles.py
+    torchrun --standalone --nproc-per-node=2 train_startup.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+# begin recipe
+# Before anything imports the compiler. The default is under /tmp, which a new container lacks.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("compile-cache"))
+# end recipe
 
 
 class Block(nn.Module):
@@ -25,7 +31,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    def __init__(self, width: int = 128, depth: int = 2) -> None:
+    def __init__(self, width: int = 128, depth: int = 16) -> None:
         super().__init__()
         self.layers = nn.ModuleList(Block(width) for _ in range(depth))
         self.head = nn.Linear(width, 10)
@@ -44,24 +50,26 @@ def main() -> None:
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
     net = Net().to(device)
-    net.compile()
+
+    # begin recipe
+    for layer in net.layers:
+        layer.compile()
     model = DDP(net)
+    # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
     torch.manual_seed(1 + dist.get_rank())
+    started = time.perf_counter()
     for step in range(10):
-        inputs = torch.randn(8, 16 + step, 128, device=device)
-        # begin recipe
-        torch._dynamo.mark_dynamic(inputs, 1)  # The dimension whose size changes.
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            outputs = model(inputs)
-        # end recipe
-        loss = F.cross_entropy(outputs.flatten(0, 1), inputs[..., :10].argmax(-1).flatten())
+        points = torch.randn(32, 128, device=device)
+        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
+            print(
+                f"step {step}: loss {loss.item():.3f} after {time.perf_counter() - started:.1f} s"
+            )
     dist.destroy_process_group()
 
 

@@ -1,15 +1,12 @@
-"""Lightning: compile the network in place, in configure_model.
+"""Fabric: compile in place, then setup.
 
     pip install lightning
-    torchrun --standalone --nproc-per-node=2 lightning.py
+    torchrun --standalone --nproc-per-node=2 train_fabric.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import sys
-
-sys.path.pop(0)  # This folder, where lightning.py would hide the package of that name.
 
 import lightning as L
 import torch
@@ -40,43 +37,32 @@ class Net(nn.Module):
         return self.head(x)
 
 
-class Classifier(L.LightningModule):
-    def __init__(self) -> None:
-        super().__init__()
-        self.net = Net()
-
-    # begin recipe
-    def configure_model(self) -> None:  # In your LightningModule.
-        self.net.compile()
-
-    # end recipe
-
-    def training_step(self, batch: list[Tensor], index: int) -> Tensor:
-        inputs, targets = batch
-        loss = F.cross_entropy(self.net(inputs), targets)
-        self.log("loss", loss, prog_bar=True)
-        return loss
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters())
-
-
 def main() -> None:
     ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-    torch.manual_seed(0)
-    points = torch.randn(640, 128)
-    loader = DataLoader(TensorDataset(points, points[:, :10].argmax(1)), batch_size=32)
-    trainer = L.Trainer(
+    fabric = L.Fabric(
         accelerator="cuda" if torch.cuda.device_count() >= ranks else "cpu",
         devices=ranks,
         num_nodes=int(os.environ["WORLD_SIZE"]) // ranks,
         strategy="ddp",
-        max_epochs=1,
-        logger=False,
-        enable_checkpointing=False,
     )
-    trainer.fit(Classifier(), loader)
-    trainer.print(f"step {trainer.global_step - 1}: loss {trainer.callback_metrics['loss']:.3f}")
+    fabric.launch()
+    torch.manual_seed(0)
+    points = torch.randn(640, 128)
+    loader = DataLoader(TensorDataset(points, points[:, :10].argmax(1)), batch_size=32)
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    # begin recipe
+    model.compile()
+    model, optimizer = fabric.setup(model, optimizer)
+    # end recipe
+
+    for step, (inputs, targets) in enumerate(fabric.setup_dataloaders(loader)):
+        loss = F.cross_entropy(model(inputs), targets)
+        fabric.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        fabric.print(f"step {step}: loss {loss.item():.3f}")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,22 @@
-"""DDP with buckets small enough that all-reduces run during the backward pass.
+"""Ray Train: compile in place in the worker, then prepare_model.
 
-    torchrun --standalone --nproc-per-node=2 overlap.py
+    pip install 'ray[train]'
+    python train_ray_train.py
 
-It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
+It takes a GPU for each of two workers if there are enough, and otherwise runs on CPUs.
 """
 
 import os
+import tempfile
+from unittest import mock
 
+import ray
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer, get_device, prepare_model
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel as DDP
 
 
 class Block(nn.Module):
@@ -36,19 +41,14 @@ class Net(nn.Module):
         return self.head(x)
 
 
-def main() -> None:
-    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
-    if use_gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if use_gpus else "gloo")
+def train() -> None:
+    device = get_device()
     torch.manual_seed(0)
-    model: nn.Module = Net().to(device)
+    model: nn.Module = Net()
 
     # begin recipe
-    mebibytes = sum(p.nbytes for p in model.parameters()) / 2**20
-    model.compile()
-    model = DDP(model, bucket_cap_mb=min(25, max(1, round(mebibytes / 8))))
+    model.compile()  # In the training function, not in the driver.
+    model = prepare_model(model)
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
@@ -61,7 +61,20 @@ def main() -> None:
         optimizer.zero_grad()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
-    dist.destroy_process_group()
+
+
+def main() -> None:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Without a dashboard, Ray's API server only collects usage statistics. It asks cloud metadata
+    # addresses even when those are turned off, so this script does not start it.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init("local", num_cpus=2, include_dashboard=False)
+    scaling = ScalingConfig(num_workers=2, use_gpu=torch.cuda.device_count() >= 2)
+    with tempfile.TemporaryDirectory() as storage:
+        TorchTrainer(
+            train, scaling_config=scaling, run_config=RunConfig(storage_path=storage)
+        ).fit()
+    ray.shutdown()
 
 
 if __name__ == "__main__":

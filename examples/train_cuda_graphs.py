@@ -1,6 +1,6 @@
 """DDP with CUDA graphs and gradient accumulation.
 
-    torchrun --standalone --nproc-per-node=2 cuda_graphs.py
+    torchrun --standalone --nproc-per-node=2 train_cuda_graphs.py
 
 It takes a GPU for each rank if there are enough. On CPUs it trains, with no CUDA graphs.
 """

@@ -1,15 +1,12 @@
 """A model from transformers under DDP. It has random weights, so nothing is downloaded.
 
     pip install transformers
-    torchrun --standalone --nproc-per-node=2 real_models.py
+    torchrun --standalone --nproc-per-node=2 train_real_models.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import sys
-
-sys.path.pop(0)  # This folder, where accelerate.py would hide the package of that name.
 
 import torch
 import torch.distributed as dist

@@ -1,14 +1,10 @@
 """DeepSpeed ZeRO 2: initialize, then engine.compile().
 
     pip install deepspeed ninja
-    torchrun --standalone --nproc-per-node=2 deepspeed.py
+    torchrun --standalone --nproc-per-node=2 train_deepspeed.py
 
 It needs a GPU for each rank, or no GPU at all: CUDA_VISIBLE_DEVICES= keeps it on CPUs.
 """
-
-import sys
-
-sys.path.pop(0)  # This folder, where deepspeed.py would hide the package of that name.
 
 import deepspeed
 import torch

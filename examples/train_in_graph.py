@@ -1,6 +1,6 @@
-"""DDP: compile in place, then wrap.
+"""Sharded weights that are gathered inside the compiled graph, so the model is one graph.
 
-    torchrun --standalone --nproc-per-node=2 ddp.py
+    torchrun --standalone --nproc-per-node=2 train_in_graph.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 
 class Block(nn.Module):
@@ -43,15 +44,35 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    model: nn.Module = Net().to(device)
+    model = Net().to(device)
 
     # begin recipe
-    model.compile()
-    model = DDP(model)
+    def gathered(name: str) -> property:
+        return property(
+            lambda module: (
+                module._parameters[name]
+                .redistribute(placements=[Replicate()])
+                .to_local(grad_placements=[Partial("avg")])
+            )
+        )
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    shards = {
+        p: nn.Parameter(distribute_tensor(p.detach(), mesh, [Shard(0)]), p.requires_grad)
+        for p in model.parameters()
+    }
+    for module in model.modules():
+        if own := dict(module.named_parameters(recurse=False)):
+            for name, parameter in own.items():
+                module.register_parameter(name, shards[parameter])
+            properties = {name: gathered(name) for name in own}
+            module.__class__ = type(type(module).__name__, (type(module),), properties)
+    del shards  # Its keys are the whole weights.
+    model.compile(fullgraph=True)
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
+    torch.manual_seed(1 + dist.get_rank())
     for step in range(10):
         points = torch.randn(32, 128, device=device)
         loss = F.cross_entropy(model(points), points[:, :10].argmax(1))

@@ -1,21 +1,17 @@
-"""Accelerate: compile in place, then prepare.
+"""DDP: compile in place, then wrap.
 
-    pip install 'accelerate>=1.14'
-    torchrun --standalone --nproc-per-node=2 accelerate.py
+    torchrun --standalone --nproc-per-node=2 train_ddp.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import sys
-
-sys.path.pop(0)  # This folder, where accelerate.py would hide the package of that name.
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from accelerate import Accelerator
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 
 class Block(nn.Module):
@@ -42,25 +38,31 @@ class Net(nn.Module):
 
 def main() -> None:
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    accelerator = Accelerator(cpu=not use_gpus)
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    points = torch.randn(640, 128)
-    loader = DataLoader(TensorDataset(points, points[:, :10].argmax(1)), batch_size=32)
-    model = Net()
-    optimizer = torch.optim.AdamW(model.parameters())
+    model: nn.Module = Net().to(device)
 
     # begin recipe
+    # Needs: `model`, on this rank's device, and an initialised process group.
+
     model.compile()
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    model = DDP(model)
     # end recipe
 
-    for step, (inputs, targets) in enumerate(loader):
-        loss = F.cross_entropy(model(inputs), targets)
-        accelerator.backward(loss)
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
+    for step in range(10):
+        points = torch.randn(32, 128, device=device)
+        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        accelerator.print(f"step {step}: loss {loss.item():.3f}")
-    accelerator.end_training()
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.3f}")
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

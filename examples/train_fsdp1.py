@@ -1,6 +1,6 @@
-"""An ordinary script, with accumulation and clipping, to try compile-cookbook check on.
+"""FSDP1: compile each block, then wrap with use_orig_params=True.
 
-    torchrun --standalone --nproc-per-node=2 your_script.py
+    torchrun --standalone --nproc-per-node=2 train_fsdp1.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 
 class Block(nn.Module):
@@ -43,24 +44,27 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    model: nn.Module = Net().to(device)
-    model.compile()
-    model = DDP(model)
+    net = Net()
+
+    # begin recipe
+    for layer in net.layers:
+        layer.compile()
+    model = FSDP(
+        net,
+        auto_wrap_policy=ModuleWrapPolicy({type(net.layers[0])}),
+        device_id=device,
+        use_orig_params=True,
+    )
+    # end recipe
+
     optimizer = torch.optim.AdamW(model.parameters())
     torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
     for step in range(10):
-        batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(2, 32, 128, device=device)]
-
-        # begin recipe
-        for count, (inputs, targets) in enumerate(batches, start=1):
-            model.require_backward_grad_sync = count == len(batches)
-            loss = F.cross_entropy(model(inputs), targets)
-            (loss / len(batches)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        points = torch.randn(32, 128, device=device)
+        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        # end recipe
-
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
     dist.destroy_process_group()

@@ -1,15 +1,12 @@
 """transformers' Trainer: pass the plain model, and set torch_compile=True.
 
     pip install transformers 'accelerate>=1.14'
-    torchrun --standalone --nproc-per-node=2 hf_trainer.py
+    torchrun --standalone --nproc-per-node=2 train_hf_trainer.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import sys
-
-sys.path.pop(0)  # This folder, where accelerate.py would hide the package of that name.
 
 import torch
 import torch.nn.functional as F

@@ -1,16 +1,13 @@
 """Megatron's tensor-parallel layers, with each block compiled as one graph.
 
     pip install megatron-core
-    torchrun --standalone --nproc-per-node=2 megatron.py
+    torchrun --standalone --nproc-per-node=2 train_megatron.py
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
-import sys
 import warnings
-
-sys.path.pop(0)  # This folder, where megatron.py would hide the package of that name.
 
 import torch
 import torch.distributed as dist

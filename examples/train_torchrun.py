@@ -1,7 +1,7 @@
 r"""DDP under torchrun, with a checkpoint that a restarted job resumes from.
 
     TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --nproc-per-node=2 \
-        --max-restarts=3 torchrun.py --checkpoint checkpoint.pt
+        --max-restarts=3 train_torchrun.py --checkpoint checkpoint.pt
 
 It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
