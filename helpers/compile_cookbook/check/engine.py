@@ -8,7 +8,14 @@ from .cause.diagnosis import diagnose
 from .comparison import compare
 from .dropout import with_equal_masks
 from .exercise import with_later_graphs, with_nudged_weights
-from .questions import checkpoint, compiled_code, data_and_updates, loads_and_copies, one_process
+from .questions import (
+    checkpoint,
+    compiled_code,
+    data_and_updates,
+    divided,
+    loads_and_copies,
+    one_process,
+)
 from .questions.matches_baseline import with_coverage
 from .second_opinions import with_second_opinions
 
@@ -36,6 +43,8 @@ def run_check(check: Check) -> Findings:
     main = with_second_opinions(compared)
     compared = main if check.quick else with_nudged_weights(main)
     answers = [compiled_code.ask(main), with_coverage(compared), compared.replicas]
+    if check.divides_model:
+        answers.append(divided.ask(main))
 
     for question, ask in _FURTHER_QUESTIONS.items():
         if question is not compared.numbers.question:

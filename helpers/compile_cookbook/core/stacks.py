@@ -31,12 +31,15 @@ class Page:
     """
 
     title: str
-    recipe: str  # The name of its notebook, and of its script in examples/.
+    recipe: str  # The name of its notebook. Its script is examples/train_NAME.py.
     check: str  # The check that proves the recommended order.
     others: list[str]  # The checks of the other orders that the front page shows.
     stack: Stack | None = None
     rule: str = ""  # The recommended order as a sentence. {blocks} is the model's list of blocks.
     framework: Framework = field(default_factory=Framework)
+    # A stack with no page of its own has a section of another's, and its order in a few words.
+    section: str = ""
+    order: str = ""
 
     @property
     def compiles_blocks(self) -> bool:
@@ -64,6 +67,14 @@ GROUPS = {
             ["shard_then_compile", "compile_then_shard", "shard_checkpoint_compile"],
             Stack.FSDP2,
             f"{_EACH_BLOCK} and then call fully_shard on each block and on the model.",
+        ),
+        Page(
+            "HSDP",
+            "fsdp2",
+            "hsdp",
+            [],
+            section="HSDP",
+            order="compile each block, then shard it over a two-dimensional mesh",
         ),
         Page(
             "FSDP1",

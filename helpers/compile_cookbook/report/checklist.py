@@ -8,6 +8,7 @@ TITLES = {
     Question.MATCHES_EAGER: "Matches eager",
     Question.MATCHES_ONE_PROCESS: "Matches one process",
     Question.REPLICAS_AGREE: "Replicas agree",
+    Question.MODEL_IS_DIVIDED: "Model is divided",
     Question.DATA_AND_UPDATES: "Data and updates",
     Question.LOADS_AND_COPIES: "Loads and copies",
     Question.CHECKPOINT_LOADS: "Checkpoint loads",

@@ -116,10 +116,10 @@ def files(result: ResultData) -> dict[str, str]:
     return sandbox.lines(result.files, result.network)
 
 
-def labelled_lines(result: ResultData) -> list[tuple[str, str]]:
-    lines = {**summary(result), "Run": setup(result), **files(result)}
+def findings(result: ResultData) -> list[tuple[str, str]]:
+    """Return the labelled lines that a card shows under its checklist."""
     notes = (("Note", note) for note in result.notes)
-    return [*advice(result).items(), *warnings(result), *lines.items(), *notes]
+    return [*advice(result).items(), *warnings(result), *files(result).items(), *notes]
 
 
 def compiler_events(result: ResultData) -> list[str]:

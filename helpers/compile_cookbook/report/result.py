@@ -1,6 +1,5 @@
 """The results and timings that users get. They display as reports, and save as JSON."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from pathlib import Path
@@ -16,8 +15,6 @@ from . import facts, html, text
 from .buckets import BucketTable
 from .sentences import verdict as wording
 
-_ERROR_WORDS = 8
-
 
 class Result(ResultData):
     """The result of one check. It displays as a report, and `print` gives `name: verdict`."""
@@ -25,7 +22,7 @@ class Result(ResultData):
     def __str__(self) -> str:
         """Return `name: verdict`, and for a script also the number of warnings.
 
-        A recipe's line has only the verdict, because notebooks store it and nbval compares it.
+        A recipe's line has only the verdict, because a notebook may store it for nbval to compare.
         """
         is_script = self.arguments is not None
         return self.heading if is_script else f"{printable(self.name)}: {self.verdict}"
@@ -46,8 +43,7 @@ class Result(ResultData):
         """`name: verdict` and, for an error, how its message starts, with no figures in it."""
         if self.verdict != "error":
             return str(self)
-        words = re.sub(r"\b\d\w*", "N", wording.error_line(self.failures[0])).split()
-        return f"{self} ({' '.join(words[:_ERROR_WORDS])})"
+        return f"{self} ({wording.error_start(self.failures[0])})"
 
     @property
     def held_share(self) -> float:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from .outline import Box, Mesh, PipelinePass
 from .serialize import Number
 
 TROUBLESHOOTING = "docs/troubleshooting.md"
@@ -109,6 +110,8 @@ class Note(StrEnum):
     STOPPED_SOONER = auto()
     WITHOUT_INDUCTOR = auto()
     UNTESTED_TORCH = auto()
+    SCHEDULE_FOLLOWED = auto()
+    LOW_PRECISION_OPTIMIZER = auto()
 
 
 class WarningKind(StrEnum):
@@ -122,6 +125,7 @@ class WarningKind(StrEnum):
     PREFIX_IN_COPY = auto()
     CHECKPOINT_DOES_NOT_LOAD = auto()
     GRADIENTS_NOT_TESTED = auto()
+    NOTHING_SHARDED = auto()
 
 
 class Question(StrEnum):
@@ -132,6 +136,7 @@ class Question(StrEnum):
     MATCHES_EAGER = auto()
     MATCHES_ONE_PROCESS = auto()
     REPLICAS_AGREE = auto()
+    MODEL_IS_DIVIDED = auto()
     DATA_AND_UPDATES = auto()
     LOADS_AND_COPIES = auto()
     CHECKPOINT_LOADS = auto()
@@ -326,6 +331,12 @@ class RankFacts:
     checkpoint: str = ""  # What came of loading the run's checkpoint into the plain model.
     checkpoint_loads: bool | None = None
     gave_up: GaveUp | None = None
+    # The pictures are drawn from the fields below. Older files have none of them.
+    outline: list[Box] = field(default_factory=list)  # One box for each model or pipeline stage.
+    device_mesh: Mesh | None = None  # The largest one that the rank built.
+    pipeline_passes: list[PipelinePass] = field(default_factory=list)  # Those of the last step.
+    # The parameters in the order that the model declares them. It is set with `ddp_buckets`.
+    parameter_order: list[str] = field(default_factory=list)
 
     @property
     def uses_ddp(self) -> bool:
@@ -382,6 +393,7 @@ class ResultData:
     sequence_length: int | None = None
     depth: int | None = None
     experts: int | None = None
+    label: str = ""  # What the check does, in words. Text between backticks is code.
     # Neither of these is part of the JSON.
     returned: list[Any] = field(default_factory=list, compare=False)
     logs: dict[str, str] = field(default_factory=dict, compare=False)

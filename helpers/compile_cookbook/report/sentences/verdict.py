@@ -116,6 +116,17 @@ def _restart(step: int, size: int, killed: bool) -> str:
     )
 
 
+def _schedule_followed(names: list[str], first: float | None, last: float | None) -> str:
+    rates = ""
+    if first is not None and last is not None:
+        rates = f" The learning rate was {first:.3g} in the first step and {last:.3g} in the last."
+    return (
+        f"The training loop has a schedule for {some(names)}, so the one-process reference used "
+        f"the same values as rank 0.{rates} The check did not test whether this is the schedule "
+        f"that you meant."
+    )
+
+
 def _wrong_keys(missing: int, total: int, extra: list[str]) -> str:
     found = f", and it has {extra[0]}" if extra else ""
     return f"does not load into the plain model: {missing} of {total} keys are missing{found}"
@@ -236,6 +247,13 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
         "was used."
     ),
     Note.RESTART: _restart,
+    Note.SCHEDULE_FOLLOWED: _schedule_followed,
+    Note.LOW_PRECISION_OPTIMIZER: lambda names: (
+        f"The optimizer computes in 16 bits, as Muon does, so rounding can change much of an "
+        f"update. The updates of {some(names, 3)} were therefore compared in the directions that "
+        f"their gradients have, with the tolerance for low precision. Only a large fault would "
+        f"show in the other directions."
+    ),
     Note.BF16_PARAMETERS: (
         "The run that measures the tolerance uses bf16 parameters, as the recipe does."
     ),
@@ -289,8 +307,14 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
     CheckpointFault.KEYS: _wrong_keys,
     CheckpointFault.SHAPE: "does not load into the plain model: {name} has shape {have} "
     "instead of {want}",
-    CheckpointFault.VALUES: "has the plain model's keys, but {name} is not the trained weight",
+    CheckpointFault.VALUES: "does not restore the model: after loading it, {name} is not the "
+    "trained weight",
 }
+
+
+def error_start(failure: Failure) -> str:
+    """Return the first words of an error, without its figures, which may vary from run to run."""
+    return " ".join(re.sub(r"\b\d\w*", "N", error_line(failure)).split()[:8])
 
 
 def sentence(remark: Remark) -> str:

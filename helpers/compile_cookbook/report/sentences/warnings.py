@@ -75,9 +75,22 @@ def _checkpoint(what: str) -> tuple[str, str]:
     fix = "Save what get_model_state_dict returns (from torch.distributed.checkpoint.state_dict)"
     if "_orig_mod" in what:
         fix += f", or {_IN_PLACE}"
+    elif "lora_" in what:
+        fix = (
+            "The saved adapter has no usable value for it. Call get_peft_model on the uncompiled "
+            f"model before any wrapper, and {_IN_PLACE}"
+        )
     elif "not the trained weight" in what:
         fix = "Save the modules that were trained, after the last step, and keep tied weights equal"
     return f"The checkpoint {what}.", f"{fix}."
+
+
+def _nothing_sharded() -> tuple[str, str]:
+    return (
+        "Every rank holds the whole model, although the job is meant to divide it.",
+        "Apply the plan to the uncompiled model, and see whether its names match the model's. "
+        "parallelize_module skips a name that it does not find.",
+    )
 
 
 def _not_tested(names: list[str], share: float) -> tuple[str, str]:
@@ -97,6 +110,7 @@ _KINDS: dict[object, tuple[Callable[..., tuple[str, str]], str]] = {
     WarningKind.PREFIX_IN_LOAD: (_in_load, "_orig_mod-in-the-keys-of-a-checkpoint"),
     WarningKind.PREFIX_IN_COPY: (_in_copy, "an-ema-never-moves"),
     WarningKind.GRADIENTS_NOT_TESTED: (_not_tested, "gradients-are-too-small-to-test"),
+    WarningKind.NOTHING_SHARDED: (_nothing_sharded, "nothing-is-sharded"),
     WarningKind.CHECKPOINT_DOES_NOT_LOAD: (_checkpoint, "_orig_mod-in-the-keys-of-a-checkpoint"),
 }
 
