@@ -18,6 +18,10 @@ class Unsupported(Exception):
     """This machine cannot run the launch, so the check's verdict is `unsupported`."""
 
 
+class UnsuitableModel(Exception):
+    """A recipe cannot divide or adapt this model, so the check's verdict is `unsupported`."""
+
+
 class ObserverError(BaseException):
     """A step could not be recorded.
 

@@ -9,7 +9,7 @@ from ..check.asking import CauseSearch, Check
 from ..check.baselines.one_process import OneProcessBaseline
 from ..check.engine import run_check
 from ..check.result import with_findings
-from ..core.errors import Unsupported, UsageError
+from ..core.errors import UnsuitableModel, Unsupported, UsageError
 from ..core.formats.results import LAUNCHER_RANK, Failure
 from ..core.spec import RunSpec
 from ..instrument.changes import Inspect
@@ -37,8 +37,11 @@ def main_runs(world_size: int) -> tuple[RunSpec, RunSpec]:
 
 def check_recipe(
     request: RecipeRequest, machine: Machine, on_status: Callable[[str], None]
-) -> Result:
-    """Run one check. `request.settings` must have come from `machine.place`."""
+) -> tuple[RecipeRequest, Result]:
+    """Run one check. `request.settings` must have come from `machine.place`.
+
+    The request is returned too, now with the model's interface, which a timing needs.
+    """
     started, settings = time.monotonic(), request.settings
     with Launcher(
         use_gpus=settings.device == "cuda",
@@ -51,8 +54,10 @@ def check_recipe(
         workload = _workload_facts(runs, plan)
         machine.require_room(replace(settings, world_size=most_ranks), workload.model_bytes)
         where = machine.reference_device(settings, workload.model_size, workload.moments)
+        request = replace(request, interface=workload.interface)
         plan = replace(
             plan,
+            interface=workload.interface,
             random=workload.random,
             stateful=workload.stateful,
             model_size=workload.model_size,
@@ -67,15 +72,20 @@ def check_recipe(
             OneProcessBaseline(plan, runs.in_one_process, {}, workload.has_buffers, may_draw),
             settings.steps,
             settings.timeout,
+            divides_model=settings.tp_size * settings.pp_size > 1,
             # The known faults and the search are about Dynamo, which XLA does not use.
             cause_search=CauseSearch.NONE if request.framework.xla else CauseSearch.FURTHER_RUNS,
         )
         compiled = runs.get(check.compiled)
         for failure in compiled.failures:
-            if failure.rank == LAUNCHER_RANK and failure.exception == Unsupported.__name__:
-                return request.result("unsupported", failure.summary.partition(": ")[2], hardware)
+            by_launcher = (
+                failure.rank == LAUNCHER_RANK and failure.exception == Unsupported.__name__
+            )
+            if by_launcher or failure.exception == UnsuitableModel.__name__:
+                reason = failure.summary.partition(": ")[2]
+                return request, request.result("unsupported", reason, hardware)
         result = with_findings(request.result("inconclusive", "", hardware), run_check(check))
-    return replace(
+    return request, replace(
         with_notes(result, notes(plan, compiled, runs.was_exposed)),
         seconds=round(time.monotonic() - started, 1),
         returned=compiled.returned,

@@ -1,19 +1,22 @@
 """What a training function receives."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset, default_collate
 
+from ..core.errors import UnsuitableModel, unknown
 from ..core.torch_private import map_tensors
+from ..instrument.model.structure import plain_modules
 from ..instrument.recorder import Recorder
 from ..launch.in_rank.main import report_status
+from ..workloads.layers import MAY_BE_EMPTY, ROLES, has_weights
 from ..workloads.plan import Plan, Stage
 from .dataset import MicroBatches
 
@@ -68,12 +71,35 @@ class Job:
     def blocks(self, model: nn.Module) -> list[nn.Module]:
         """Return the model's repeated blocks.
 
-        They are the modules in its outermost ModuleLists and Sequentials, or its children if it has
-        no such list.
+        They are the modules in the list that the workload names. If it names none, they are those
+        in the model's outermost ModuleLists and Sequentials, or else its children.
         """
-        return _blocks_in_lists(model) or [
-            child for child in model.children() if _has_weights(child)
-        ]
+        if "blocks" in self._plan.workload.layers:
+            named = dict(plain_modules(model))
+            model = named.get(f"{self.layer_names('blocks')[0]}.", model)
+        return _blocks_in_lists(model) or list(filter(has_weights, model.children()))
+
+    def layer_names(self, role: str) -> list[str]:
+        """Name the plain model's modules that have a role, such as "colwise" or "after_blocks".
+
+        If the model has none, the check ends as `unsupported`.
+        """
+        if role not in ROLES:
+            raise unknown("role", role, ROLES)
+        if not (names := self._plan.interface.layers[role]) and role not in MAY_BE_EMPTY:
+            self.unsupported(
+                f"This check needs {ROLES[role]}, and found none in this model. Give the names in "
+                f'Workload(..., layers={{"{role}": ...}}).'
+            )
+        return list(names)
+
+    def unsupported(self, reason: str) -> NoReturn:
+        """End the check as `unsupported`, because the recipe does not suit the model."""
+        raise UnsuitableModel(reason)
+
+    def forward(self, model: Callable[..., Any], inputs: Any) -> Any:
+        """Call `model(inputs)`, or pass the items by name or position if the model needs that."""
+        return self._plan.interface.forward(model, inputs)
 
     def optimizer(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
         return self._plan.workload.optimizer(parameters)
@@ -146,11 +172,7 @@ class Job:
             report_status(f"step {recorder.number} of {self._plan.settings.steps}")
 
 
-def _has_weights(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
-
-
 def _blocks_in_lists(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList | nn.Sequential):
-        return [child for child in module if _has_weights(child)]
+        return [child for child in module if has_weights(child)]
     return [block for child in module.children() for block in _blocks_in_lists(child)]

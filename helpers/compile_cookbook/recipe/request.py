@@ -11,7 +11,7 @@ from ..launch.frameworks.hosted import Launch
 from ..launch.machine import versions
 from ..report.result import Result, new_result
 from ..workloads import Workload
-from ..workloads.plan import Loop, Plan
+from ..workloads.plan import Loop, ModelInterface, Plan
 from .job import Job
 
 
@@ -26,6 +26,8 @@ class RecipeRequest:
     loop: Loop
     start: Callable[[Launch], object] | None = None
     framework: Framework = field(default_factory=Framework)
+    label: str = ""
+    interface: ModelInterface = field(default_factory=ModelInterface)
 
     def result(self, verdict: Verdict, reason: str, hardware: str) -> Result:
         """Return a result that describes the request, and has no measurements yet."""
@@ -33,6 +35,7 @@ class RecipeRequest:
         return new_result(
             replace(settings, batch_size=settings.batch_size or self.workload.batch_size),
             name=self.name,
+            label=self.label,
             recipe=self.recipe,
             recommended=self.recommended,
             verdict=verdict,
@@ -45,7 +48,9 @@ class RecipeRequest:
 
     def plan(self, scratch: Path) -> Plan:
         script = self.train if isinstance(self.train, Path) else None
-        plan = Plan(self.settings, self.workload, scratch, self.loop, script)
+        plan = Plan(
+            self.settings, self.workload, scratch, self.loop, script, interface=self.interface
+        )
         if not self.framework.xla:
             return plan
         devices = self.settings.world_size  # Under SPMD, one process takes the global batch.

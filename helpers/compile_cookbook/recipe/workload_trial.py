@@ -1,8 +1,10 @@
 """Trying a workload in one process, so that a mistake in it is not blamed on a recipe."""
 
 import hashlib
+import inspect
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,9 @@ from torch import Tensor, nn
 from ..core import torch_private
 from ..core.seeding import python_random_state, seeded, torch_random_state
 from ..core.store import raw_bytes
-from ..workloads.plan import Plan
+from ..workloads.experts import MixtureOfExperts
+from ..workloads.layers import Layers, find_layers
+from ..workloads.plan import ModelInterface, Plan
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class WorkloadFacts:
     has_buffers: bool
     moments: int  # How many tensors of state the optimizer keeps for each parameter.
     gpu: str | None
+    interface: ModelInterface
 
 
 def try_workload(plan: Plan) -> WorkloadFacts:
@@ -41,6 +46,8 @@ def try_workload(plan: Plan) -> WorkloadFacts:
     if _digest(batch) != _digest(plan.micro_batches(1, 0, device)[0]):
         raise ValueError("batch(index, size) gives other data each time for the same index")
     model.to(device)
+    interface = ModelInterface(_unpacks_inputs(plan, batch[0], device), _layers(plan, model))
+    plan = replace(plan, interface=interface)
     options = plan.workload.optimizer(model.parameters()).defaults
     with seeded("survey"):
         states = torch_random_state(), python_random_state()
@@ -57,7 +64,46 @@ def try_workload(plan: Plan) -> WorkloadFacts:
         has_buffers=any(True for _ in model.buffers()),
         moments=2 if "betas" in options else int(options.get("momentum", 1) > 0),
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        interface=interface,
     )
+
+
+def _layers(plan: Plan, model: nn.Module) -> Layers:
+    plain = plan.build_model(adapted=False) if plan.loop.adapt else model
+    found = find_layers(plain, plan.workload.layers)
+    mixtures = [name for name, one in plain.named_modules() if isinstance(one, MixtureOfExperts)]
+    return found | {"mlp": mixtures or found["mlp"]}
+
+
+def _unpacks_inputs(plan: Plan, inputs: object, device: torch.device) -> bool:
+    """Return whether the model needs the items of its inputs as separate arguments.
+
+    A signature cannot tell, because `forward(input_ids=None, ...)` and `forward(batch)` both accept
+    one argument. So a model that runs on the whole dict or tuple gets it whole.
+    """
+    if not isinstance(inputs, Mapping | tuple | list):
+        return False
+    model = plan.build_model(adapted=False).to(device)
+    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        if _needs_several_arguments(model):
+            raise TypeError(f"the batch's inputs do not fit the model's forward: {error}") from None
+        return False
+    try:
+        _loss(plan, model, device)
+    except Exception:
+        return True
+    return False
+
+
+def _needs_several_arguments(model: nn.Module) -> bool:
+    try:
+        inspect.signature(model.forward).bind(None)
+    except TypeError:
+        return True
+    return False
 
 
 def _loss(plan: Plan, model: nn.Module, device: torch.device) -> float:
@@ -65,7 +111,7 @@ def _loss(plan: Plan, model: nn.Module, device: torch.device) -> float:
     saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
     inputs, targets = plan.micro_batches(1, 0, device)[0]
     with plan.autocast():
-        loss = plan.workload.loss(model(inputs), targets)
+        loss = plan.workload.loss(plan.interface.forward(model, inputs), targets)
     if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
         raise TypeError("loss(outputs, targets) must return one number that has a gradient")
     for name, buffer in model.named_buffers():

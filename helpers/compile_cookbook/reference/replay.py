@@ -84,7 +84,8 @@ class OneProcess:
             for batch in plan.micro_batches(number, data_rank, self._device):
                 inputs, targets = map_tensors(self._cast, batch)
                 with seeded(number, data_rank), self._precision():
-                    loss = plan.workload.loss(self.model(inputs), targets)
+                    outputs = plan.interface.forward(self.model, inputs)
+                    loss = plan.workload.loss(outputs, targets)
                 (loss / (accumulate * len(groups))).backward()
                 total += loss.item() / accumulate
             found |= dict.fromkeys(group, (total, in_memory(_copy(structure.buffers(self.model)))))
@@ -117,12 +118,18 @@ class OneProcess:
 
     @torch.no_grad()
     def update(
-        self, optimizer: torch.optim.Optimizer, ranks: Sequence[Step], idle: set[str], rank: int
+        self,
+        optimizer: torch.optim.Optimizer,
+        ranks: Sequence[Step],
+        idle: set[str],
+        rank: int,
+        mode: AbstractContextManager[Any],
     ) -> Step:
         """Step the optimizer with a run's recorded gradients, so that their noise is judged only
         once.
 
-        The `idle` parameters get no gradient. Zeros would let weight decay move them.
+        The `idle` parameters get no gradient. Zeros would let weight decay move them. The
+        optimizer steps inside `mode`.
         """
         before = {} if self._exact else _copy(self.parameters)
         recorded = seen_from(rank, assemble([step.gradients for step in ranks]))
@@ -130,7 +137,8 @@ class OneProcess:
             gradient = recorded[name].load() if name in recorded and name not in idle else None
             fits = gradient is not None and gradient.shape == parameter.shape
             parameter.grad = gradient.to(parameter) if gradient is not None and fits else None
-        optimizer.step()
+        with mode:
+            optimizer.step()
         self.model.zero_grad()
         return Step(weights=in_memory(self.parameters), before=in_memory(before))
 

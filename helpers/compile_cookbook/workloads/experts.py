@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import UsageError
+from .layers import Patterns, find_layers
 from .workload import Workload
 
 
@@ -32,17 +33,25 @@ class MixtureOfExperts(nn.Module):
         return (torch.stack(outputs, -1) * gates.unsqueeze(-2)).sum(-1)
 
 
-def _model(build: Callable[[], nn.Module], experts: int) -> nn.Module:
+def _model(build: Callable[[], nn.Module], patterns: Patterns, experts: int) -> nn.Module:
     model = build()
-    blocks = [module for module in model.modules() if "mlp" in dict(module.named_children())]
-    if not blocks:
-        raise UsageError(f"experts={experts} replaces each block's `mlp`, and this model has none.")
-    for block in blocks:
-        layers = (one for one in block.get_submodule("mlp").modules() if isinstance(one, nn.Linear))
-        block.mlp = MixtureOfExperts(next(layers).in_features, experts)
+    if not (names := find_layers(model, patterns)["mlp"]):
+        raise UsageError(
+            f"experts={experts} replaces each block's feed-forward module, and none was found. "
+            f'Name them, as in Workload(..., layers={{"mlp": "blocks.*.mlp"}}).'
+        )
+    for name in names:
+        layers = (one for one in model.get_submodule(name).modules() if isinstance(one, nn.Linear))
+        model.set_submodule(name, MixtureOfExperts(next(layers).in_features, experts))
     return model
 
 
 def with_experts(workload: Workload, experts: int) -> Workload:
-    """Return `workload` with each block's `mlp` replaced by a mixture of experts."""
-    return replace(workload, model=partial(_model, workload.model, experts))
+    """Return `workload` with each block's feed-forward module replaced by a mixture of experts."""
+    # The other roles may name layers of the modules that are replaced.
+    kept = ("blocks", "attention", "before_blocks", "after_blocks")
+    return replace(
+        workload,
+        model=partial(_model, workload.model, workload.layers, experts),
+        layers={role: names for role, names in workload.layers.items() if role in kept},
+    )

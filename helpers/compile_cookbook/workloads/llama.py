@@ -26,6 +26,13 @@ _ON_GPUS = {
     "num_hidden_layers": 16,
     "num_attention_heads": 32,
 }
+_LAYERS = {
+    "attention": ["model.layers.*.self_attn"],
+    "colwise": ["model.layers.*.self_attn.[qkv]_proj", "model.layers.*.mlp.[gu]*_proj"],
+    "rowwise": ["model.layers.*.self_attn.o_proj", "model.layers.*.mlp.down_proj"],
+    "mlp": ["model.layers.*.mlp"],
+    "blocks": ["model.layers"],
+}
 
 
 def _model(sizes: dict[str, Any]) -> nn.Module:
@@ -56,4 +63,5 @@ def llama(
         heads=_KEY_VALUE_HEADS,
         blocks=sizes["num_hidden_layers"],
         sequence_length=length,
+        layers=_LAYERS,
     )

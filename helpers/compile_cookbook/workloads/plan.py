@@ -3,9 +3,9 @@
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ..core.seeding import seeded
 from ..core.settings import Settings
 from ..core.topology import Topology
 from ..core.torch_private import map_tensors
+from .layers import Layers
 from .workload import Workload
 
 
@@ -76,6 +77,19 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class ModelInterface:
+    """How the model is called and how its parts are named, as trying the workload showed."""
+
+    unpacks_inputs: bool = False
+    layers: Layers = field(default_factory=dict)
+
+    def forward(self, model: Callable[..., Any], inputs: Any) -> Any:
+        if not self.unpacks_inputs:
+            return model(inputs)
+        return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+
+
+@dataclass(frozen=True)
 class Plan:
     settings: Settings  # Each `auto` has been replaced by its value.
     workload: Workload
@@ -84,6 +98,7 @@ class Plan:
     script: Path | None = None  # If set, this script runs in place of a training function.
     xla_devices: int = 0  # Under XLA, the number of devices that the single process drives.
     # The remaining fields come from `try_workload` in recipe/workload_trial.py.
+    interface: ModelInterface = field(default_factory=ModelInterface)
     random: bool = False  # The forward pass draws random numbers.
     stateful: bool = False  # The model gives a different loss each time, even when seeded.
     model_size: int = 0  # The model's number of parameters.

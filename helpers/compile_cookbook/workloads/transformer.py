@@ -11,6 +11,14 @@ from .workload import Workload
 VOCABULARY = 256
 MAX_LENGTH = 64
 _WORDS_IN_USE = 32
+_LAYERS = {
+    "attention": ["blocks.*.attention"],
+    "colwise": [f"blocks.*.attention.{name}" for name in ("query", "key", "value")]
+    + ["blocks.*.mlp.up"],
+    "rowwise": ["blocks.*.attention.out", "blocks.*.mlp.down"],
+    "mlp": ["blocks.*.mlp"],
+    "blocks": ["blocks"],
+}
 
 
 class Attention(nn.Module):
@@ -116,4 +124,5 @@ def small_transformer(
         heads=heads,
         blocks=depth,
         sequence_length=sequence_length,
+        layers=_LAYERS,
     )
