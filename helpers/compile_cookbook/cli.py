@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from .commands import cells, recipes
 from .commands import check as check_command
+from .commands import recipes
 from .commands.status import Status, gravest
 from .core import stacks
 from .core.errors import UsageError
@@ -100,6 +100,16 @@ def list_recipes() -> None:
 
 
 @main.command()
+@click.argument("directory", metavar="DIR")
+def copy(directory: str) -> None:
+    """Copy the notebooks and the example scripts into DIR, for Jupyter, papermill or nbval."""
+    with _usage_errors():
+        target = writable_directory("DIR", directory)
+        recipes.copy_to(target)
+    _console().print(printable(f"The notebooks and the examples are in {target}"))
+
+
+@main.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
 @_parameters
 @click.option(
@@ -113,18 +123,16 @@ def list_recipes() -> None:
 def run(
     names: tuple[str, ...], pairs: tuple[tuple[str, str], ...], out: str, only: str | None
 ) -> None:
-    """Execute recipes through papermill. `list` names them.
+    """Execute recipes through papermill.
+
+    NAME is one of those that `list` shows, or the path of a notebook of your own.
 
     Exit status: 0 all passed, 1 a check failed, 2 wrong usage, 3 something could not be judged.
     """
-    parameters = dict(pairs)
+    parameters = dict(pairs) | ({} if only is None else {"only": only})
     with _usage_errors():
         chosen = [recipes.find(name) for name in names]
         all_settings = [recipe.settings(parameters) for recipe in chosen]
-        if only is not None:
-            for recipe in chosen:
-                # This raises a usage error if the recipe has no check of that name.
-                cells.only(cells.read(recipe.path)["cells"], only)
         directory: Path = writable_directory("--out", out)
         from .workloads import for_settings
 
@@ -133,7 +141,7 @@ def run(
             require_reachable(settings.ray_address)
     from .commands.run import run_recipe
 
-    statuses = [run_recipe(recipe, parameters, directory, _console(), only) for recipe in chosen]
+    statuses = [run_recipe(recipe, parameters, directory, _console()) for recipe in chosen]
     raise SystemExit(gravest(statuses))
 
 
@@ -145,8 +153,8 @@ def run(
 def sweep(file: Path, out: str | None) -> None:
     """Execute the grid of recipes and parameters in a YAML file.
 
-    In FILE, `recipes` is a list of names, and `parameters` maps each name to a value or a list of
-    values. After an interruption, the same command resumes.
+    In FILE, `recipes` lists recipes or paths of notebooks, and `parameters` maps each name to a
+    value or a list of values. After an interruption, the same command resumes.
 
     Exit status: 0 all passed, 1 a cell failed, 2 wrong usage, 3 something could not be judged.
     """

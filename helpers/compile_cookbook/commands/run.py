@@ -1,6 +1,5 @@
 """`compile-cookbook run`: execute a recipe, and tell the terminal what it finds as it goes."""
 
-import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,14 +9,14 @@ from rich.text import Text
 
 from ..core.formats.timings import FOLDER
 from ..core.system.files import make_new_directory, write_new
-from ..report import text
+from ..report import standing, text
 from ..report.result import Result, Timing
-from . import cells
 from .execute import execute
 from .recipes import Recipe
 from .status import Status, status_of_notebook
 
 _HEARTBEAT = 15.0  # Seconds between progress lines when the output is a log, not a terminal.
+_STYLES = {"use": "green", "works": "blue", "warning": "yellow", "fails": "red", "unknown": ""}
 
 
 class _Follower:
@@ -43,7 +42,7 @@ class _Follower:
                 write_new(self.copy_to / path.name, path.read_bytes())
             if result.recommended or self.in_full:
                 heading, _, body = repr(result).partition("\n")
-                self.say(heading, "bold green" if result.verdict == "pass" else "bold red")
+                self.say(heading, f"bold {_STYLES[standing.badge_of(result).kind]}")
                 self.say(body)
             else:
                 why = [] if result.verdict == "pass" else [result.reason]
@@ -68,13 +67,12 @@ def run_recipe(
     parameters: Mapping[str, object],
     out: Path,
     console: Console,
-    only: str | None = None,
 ) -> Status:
     """Execute a recipe in a new folder under `out`, and return its exit status."""
     settings = recipe.settings(parameters)
     directory = make_new_directory(out / recipe.name)
-    follower = _Follower(console, directory, settings.results_dir, in_full=only is not None)
-    values = {name: getattr(settings, name) for name in parameters}
+    follower = _Follower(console, directory, settings.results_dir, in_full=bool(settings.only))
+    values = {name: recipe.parse(name, value) for name, value in parameters.items()}
     follower.say(f"== {recipe.name}: {recipe.title}", "bold")
     with console.status("starting") as spinner:
 
@@ -85,13 +83,8 @@ def run_recipe(
             if line and not console.is_terminal and quiet_for > _HEARTBEAT:
                 follower.say(f"... {line}")
 
-        notebook, output = recipe.path, directory / recipe.path.name
-        if only is not None:
-            page = cells.read(notebook)
-            page["cells"] = [page["cells"][0], *cells.only(page["cells"], only)]
-            notebook = directory / f"only-{notebook.name}"
-            notebook.write_text(json.dumps(page), encoding="utf-8")
-        error = execute(notebook, output, {**values, "results_dir": str(directory)}, on_progress)
+        values["results_dir"] = str(directory)
+        error = execute(recipe.path, directory / recipe.path.name, values, on_progress)
     follower.catch_up()
 
     results = list(follower.results.values())

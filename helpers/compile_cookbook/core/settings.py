@@ -34,6 +34,7 @@ class Settings:
     seed: int = 0
     timeout: float = 900.0
     results_dir: Path | None = None
+    only: str | None = None  # The name of the one check that a notebook is to run.
     ray_address: str | None = None
     link_mbit: int = 1000  # The link speed for a timing on CPUs. 0 means no limit.
     rounds: int = 20  # How many rounds a timing has.
@@ -168,6 +169,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "seed": _whole_number(0),
     "timeout": _seconds,
     "results_dir": _directory,
+    "only": lambda name, value: None if _is_none(value) else str(value).strip(),
     "ray_address": _ray_address,
     "link_mbit": _whole_number(0),
     "rounds": _whole_number(1),

@@ -11,17 +11,20 @@ from torch import nn
 
 from .. import workloads
 from ..core import frameworks, stacks
-from ..core.errors import CheckFailed, UsageError
-from ..core.formats.results import Note, Remark
+from ..core.errors import CheckFailed, UsageError, unknown
+from ..core.formats.results import Note, Remark, ResultData
 from ..core.settings import Settings
 from ..launch import cuda
 from ..launch.frameworks.hosted import Launch
 from ..launch.machine import Machine, require_reachable, versions
+from ..report.pictures import KINDS, Pictures
 from ..report.progress import RESULTS_COPY, progress, show
 from ..report.result import Result, Timing, with_notes
+from ..report.summary import Summary
 from ..workloads.plan import Loop
 from .check import check_recipe
 from .job import Job
+from .only import apply_to_later_cells
 from .parameters import read_parameters
 from .request import RecipeRequest
 from .timed import Checked, run_timing
@@ -39,6 +42,7 @@ class Cookbook:
         self.settings = Settings().updated(parameters)
         self._framework = stacks.framework_of(recipe)
         self._checked: dict[str, Checked] = {}
+        self._results: dict[str, Result] = {}
         workloads.for_settings(self.settings, self.placed.device)
         require_reachable(self.settings.ray_address)
 
@@ -50,8 +54,10 @@ class Cookbook:
         """
         book = cls(recipe, **read_parameters(namespace) | fixed)
         if book._framework.absence():
+            book.settings = replace(book.settings, only=None)
             book.check("framework", lambda job: None)
         book._framework.import_quietly()
+        apply_to_later_cells(book.settings.only, book)
         return book
 
     @property
@@ -81,6 +87,7 @@ class Cookbook:
         name: str,
         train: Callable[[Job], object] | Path,
         *,
+        label: str = "",
         recommended: bool = True,
         start: Callable[[Launch], object] | None = None,
         needs_gpu: str | None = None,
@@ -99,7 +106,7 @@ class Cookbook:
         or a trap runs on `variant_backend` and only reports. `accumulate` (micro-batches a step),
         `clip_norm` and `param_dtype` tell the reference what the loop does. With `restart_after`,
         `train` is called again in new processes for the steps after that one. `overrides` replace
-        parameters for this check alone.
+        parameters for this check alone. `label` says in words what the check does.
 
         `stages_per_rank` is the number of pipeline stages on each rank. `adapt(model)` makes the
         same change to the model that `train` makes to `job.model()`, such as adding LoRA. The
@@ -143,21 +150,30 @@ class Cookbook:
         if module := workloads.module_of(settings.model):
             framework = frameworks.with_model(framework, module)
         check = RecipeRequest(
-            name, self.recipe, recommended, train, settings, workload, loop, start, framework
+            name, self.recipe, recommended, train, settings, workload, loop, start, framework, label
         )
+        if self._leaves_out(name):
+            return check.result("unsupported", f"only={self.settings.only} leaves it out.", "")
         _, result = self._checked[name] = self._run(check, needs_gpu)
-        result = with_notes(result, self._overridden(settings, overrides))
+        result = self._results[name] = with_notes(result, self._overridden(settings, overrides))
         # If this check is unsupported and needs more ranks than the reader asked for, the notebook
         # carries on without it.
         larger = max(stage.world_size for stage in loop.stages(settings)) > self.settings.world_size
         skipped = larger and result.verdict == "unsupported"
         return _announce(result, settings.results_dir, stop=not skipped)
 
-    def report(self, name: str, result: Result, *, recommended: bool = True) -> Result:
+    def report(
+        self, name: str, result: Result, *, label: str = "", recommended: bool = True
+    ) -> Result:
         """Show and store what `check_script` gave, as a check of this page."""
-        result = replace(result, name=name, recipe=self.recipe, recommended=recommended)
+        result = replace(
+            result, name=name, label=label, recipe=self.recipe, recommended=recommended
+        )
+        if self._leaves_out(name):
+            return result
         if self.settings.model != Settings().model:
             result = with_notes(result, [Remark(Note.MODEL_UNUSED)])
+        self._results[name] = result
         return _announce(result, self.settings.results_dir)
 
     def time(
@@ -172,9 +188,31 @@ class Cookbook:
         with progress(name) as on_status:
             timing = run_timing(name, self._checked, checks, bound, cold, self.settings, on_status)
         show(timing)
-        if self.settings.results_dir:
-            timing.save(self.settings.results_dir)
+        for directory in _directories(self.settings.results_dir):
+            timing.save(directory)
         return timing
+
+    def picture(self, *checks: str, kind: str = "nesting") -> Pictures | None:
+        """Draw what the named checks recorded, side by side.
+
+        `kind` is "nesting", "buckets", "mesh" or "schedule".
+        """
+        if kind not in KINDS:
+            raise unknown("kind of picture", kind, KINDS)
+        for name in checks:
+            if name not in self._results and self.settings.only is None:
+                raise unknown("check", name, self._results)
+        results: list[ResultData] = [self._results[n] for n in checks if n in self._results]
+        return Pictures(results, kind) if results else None
+
+    def summary(self) -> Summary:
+        """Return a table of the checks so far, each with its result and its cost."""
+        if (only := self.settings.only) is not None and only not in self._results:
+            raise UsageError(f"only={only} names no check of this notebook, so none was run.")
+        return Summary(list(self._results.values()))
+
+    def _leaves_out(self, check: str) -> bool:
+        return self.settings.only not in (None, check)
 
     def _run(self, check: RecipeRequest, needs_gpu: str | None) -> Checked:
         """Run the check. Return the request with its settings decided, and the result."""
@@ -197,7 +235,7 @@ class Cookbook:
         if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
             return check, check.result("unsupported", obstacle, machine.describe(placed))
         with progress(check.name) as on_status:
-            return check, check_recipe(check, machine, on_status)
+            return check_recipe(check, machine, on_status)
 
     def _overridden(self, used: Settings, overrides: Mapping[str, object]) -> list[Remark]:
         """Return a note for each parameter that the reader changed and this check overrides."""
@@ -210,14 +248,18 @@ class Cookbook:
         return notes
 
 
+def _directories(results_dir: Path | None) -> list[Path]:
+    return [Path(one) for one in (results_dir, os.environ.get(RESULTS_COPY)) if one]
+
+
 def _announce(result: Result, results_dir: Path | None, *, stop: bool = True) -> Result:
     """Show and save a result.
 
     With `stop`, raise CheckFailed if a recommended recipe did not pass.
     """
     show(result)
-    for directory in filter(None, [results_dir, os.environ.get(RESULTS_COPY)]):
-        result.save(Path(directory))
+    for directory in _directories(results_dir):
+        result.save(directory)
     if stop and result.recommended and result.verdict != "pass":
         raise CheckFailed(repr(result))
     return result

@@ -8,6 +8,8 @@ from ..core.errors import unknown
 from ..core.settings import NAMES
 
 _PAPERMILL_CELL = "# Parameters\n"
+# A notebook takes these even if its parameters cell does not list them.
+ALWAYS_ALLOWED = ("results_dir", "only")
 
 
 def assignments(source: str) -> dict[str, ast.expr]:
@@ -36,7 +38,7 @@ def read_parameters(namespace: Mapping[str, Any]) -> dict[str, object]:
         names = assignments(source)
         if declared and source.startswith(_PAPERMILL_CELL):
             for name in names:
-                if name not in declared:
+                if name not in declared and name not in ALWAYS_ALLOWED:
                     raise unknown("parameter", name, declared)
         declared |= names
     return {name: namespace[name] for name in NAMES if name in namespace}

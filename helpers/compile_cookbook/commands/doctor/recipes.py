@@ -1,5 +1,6 @@
 """Running the recommended recipes in this process, from the cells of their own pages."""
 
+import ast
 import linecache
 import time
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from ...core.formats import serialize
 from ...core.system.files import make_new_directory, write_atomic
 from ...core.system.paths import portable
 from ...launch.machine import Machine
+from ...recipe.only import OnlyOneCheck
 from ...report.result import Result
 from .. import cells, recipes
 from ..status import Status, gravest, status_of_notebook
@@ -39,12 +41,13 @@ def defaults(machine: Machine, findings: list[Finding]) -> dict[str, object]:
 
 def _first_check(recipe: recipes.Recipe, parameters: Mapping[str, object]) -> None:
     """Execute a notebook's cells in this process, up to its first check."""
-    page = cells.read(recipe.path)["cells"]
+    page = cells.read(recipe.path)
+    first = OnlyOneCheck(str(next(cells.checks(page))[0]))
     namespace: dict[str, object] = {"__name__": "__page__"}
-    for index, cell in enumerate(cells.only(page, cells.check_names(page)[0])):
-        name, text = f"<ipython-input-{recipe.name}-{index}>", cells.source(cell)
+    for index, cell in enumerate(page):
+        name, text = f"<ipython-input-{recipe.name}-{index}>", cells.python(cell)
         linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
-        exec(compile(text, name, "exec"), namespace)
+        exec(compile(first.visit(ast.parse(text)), name, "exec"), namespace)
         if "parameters" in cell["metadata"].get("tags", []):
             namespace |= parameters
 

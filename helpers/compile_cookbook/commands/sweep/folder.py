@@ -80,7 +80,7 @@ def fingerprint(cell: Cell, placed: Settings) -> str:
     file = getattr(sys.modules.get(module), "__file__", None) if is_users else None
     workload = Path(file).read_bytes() if file else b""
     parts = _environment(), cell.recipe.name, sources, asdict(placed), workload, cell.keep_going
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((parts, cell.own_parameters)).encode()).hexdigest()[:16]
 
 
 class Folder:

@@ -10,7 +10,7 @@ from pathlib import Path
 from yaml import Node
 
 from ...core.errors import UsageError, unknown
-from ...core.settings import SWITCH, Settings
+from ...core.settings import NAMES, SWITCH, Settings
 from .. import recipes
 from ..recipes import Recipe
 from . import document
@@ -30,6 +30,11 @@ class Cell:
     keep_going: bool = False
 
     @property
+    def own_parameters(self) -> str:
+        """The values of the parameters that only this notebook has, which `settings` lacks."""
+        return repr(sorted((k, v) for k, v in self.parameters.items() if k not in NAMES))
+
+    @property
     def label(self) -> str:
         return " ".join([self.recipe.name, *(f"{k}={v}" for k, v in self.parameters.items())])
 
@@ -43,19 +48,19 @@ def _at(node: Node) -> Iterator[None]:
         raise mistake(node, error) from None
 
 
-def _values(name: str, node: Node) -> list[object]:
+def _values(recipe: Recipe, name: str, node: Node) -> list[object]:
     """Parse a parameter's values, and drop duplicates such as `2` and `2.0`."""
-    found = []
+    found: list[object] = []
     for item in items(node, name):
         given = text(item, f"Each value of {name}")
         with _at(item):
-            value = getattr(Settings().updated({name: given}), name)
+            value = recipe.parse(name, given)
             if name == "model":
                 from ...workloads import resolve
 
                 resolve(value)
-        found.append(str(value) if isinstance(value, Path) else value)
-    return list(dict.fromkeys(found))
+        found += [] if value in found else [value]
+    return found
 
 
 class _Grid:
@@ -75,20 +80,21 @@ class _Grid:
     def size(self) -> int:
         return len(self._names) * math.prod(len(items(v, n)) for n, (_, v) in self._axes.items())
 
-    def _recipes(self) -> list[Recipe]:
-        known, chosen = recipes.all_recipes(), {}
+    def _recipes(self) -> dict[str, Recipe]:
+        """Return the recipes by the name or the path that the file gives."""
+        chosen: dict[str, Recipe] = {}
         for node in self._names:
-            if (name := text(node, "Each recipe")) not in known:
-                raise mistake(node, unknown("recipe", name, known))
-            chosen[name] = known[name]
+            name = text(node, "Each recipe")
+            with _at(node):
+                chosen[name] = recipes.find(name)
             for parameter, (key, _) in self._axes.items():
-                if parameter not in known[name].defaults:
-                    raise mistake(
-                        key, unknown(f"parameter of {name}:", parameter, known[name].defaults)
-                    )
-        return list(chosen.values())
+                with _at(key):
+                    chosen[name].require_parameters([parameter])
+        return chosen
 
-    def _exclusions(self, axes: dict[str, list[object]]) -> list[dict[str, list[object]]]:
+    def _exclusions(
+        self, recipe: Recipe, axes: dict[str, list[object]]
+    ) -> list[dict[str, list[object]]]:
         rules = []
         for node in items(self._parts["exclude"], "exclude") if "exclude" in self._parts else []:
             rule: dict[str, list[object]] = {}
@@ -98,7 +104,7 @@ class _Grid:
                 if name == "recipe":
                     rule[name] = [text(item, name) for item in items(value, name)]
                 else:
-                    rule[name] = _values(name, value)
+                    rule[name] = _values(recipe, name, value)
                 for absent in (one for one in rule[name] if one not in axes[name]):
                     raise mistake(value, f"exclude names {name}={absent}, which the grid lacks.")
             rules.append(rule)
@@ -122,13 +128,14 @@ class _Grid:
 
     def cells(self) -> Iterator[Cell]:
         chosen, limit, keep_going = self._recipes(), self._time_limit(), self._keep_going()
-        axes = {name: _values(name, node) for name, (_, node) in self._axes.items()}
-        rules = self._exclusions({"recipe": [recipe.name for recipe in chosen], **axes})
-        for recipe, values in itertools.product(chosen, itertools.product(*axes.values())):
-            parameters = dict(zip(axes, values, strict=True))
-            place = {"recipe": recipe.name, **parameters}
-            if not any(all(place[n] in among for n, among in rule.items()) for rule in rules):
-                yield Cell(recipe, parameters, recipe.settings(parameters), limit, keep_going)
+        for given, recipe in chosen.items():
+            axes = {name: _values(recipe, name, node) for name, (_, node) in self._axes.items()}
+            rules = self._exclusions(recipe, {"recipe": list(chosen), **axes})
+            for values in itertools.product(*axes.values()):
+                parameters = dict(zip(axes, values, strict=True))
+                place = {"recipe": given, **parameters}
+                if not any(all(place[n] in among for n, among in rule.items()) for rule in rules):
+                    yield Cell(recipe, parameters, recipe.settings(parameters), limit, keep_going)
 
 
 def _require_fit(cells: list[Cell]) -> None:
@@ -149,7 +156,8 @@ def read(path: Path) -> list[Cell]:
             raise UsageError("is empty. It needs `recipes`, a list of the recipes to run.")
         if (size := sum(grid.size() for grid in grids)) > MOST_CELLS:
             raise UsageError(f"has {size:,} cells, and a sweep takes at most {MOST_CELLS:,}.")
-        cells = {(c.recipe.name, c.settings): c for grid in grids for c in grid.cells()}
+        every = (cell for grid in grids for cell in grid.cells())
+        cells = {(cell.recipe.path, cell.settings, cell.own_parameters): cell for cell in every}
         if not cells:
             raise UsageError("has no cell left after `exclude`.")
         _require_fit(list(cells.values()))

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from rich.table import Table
 
 from ...core.system.files import write_atomic
-from ...report import checklist
+from ...report import checklist, standing
 from ...report.junit import add_case, add_suite, document
 from ...report.result import Result
 from ..status import Status, status_of
@@ -33,9 +33,9 @@ def table(rows: Rows) -> Table:
     for column in drawn.columns:
         column.overflow = "fold"
     for cell, results in rows:
-        drawn.add_row(
-            cell.label, cell.outcome, str(len(results)), f"{cell.seconds:.0f}", why(cell, results)
-        )
+        warned = sum(bool(standing.warning_kinds(result)) for result in results)
+        checks = f"{len(results)}, {warned} with a warning" if warned else str(len(results))
+        drawn.add_row(cell.label, cell.outcome, checks, f"{cell.seconds:.0f}", why(cell, results))
     return drawn
 
 
@@ -46,13 +46,23 @@ def _escape_formula(value: object) -> object:
 
 
 def _lines(rows: Rows, names: list[str]) -> Iterator[list[object]]:
-    yield ["recipe", *names, "outcome", "check", "recommended", "verdict", "reason", "seconds"]
+    about_a_check = ["check", "recommended", "verdict", "reason", "seconds", "warnings"]
+    yield ["recipe", *names, "outcome", *about_a_check]
     for cell, results in rows:
         start = [cell.recipe, *(cell.parameters.get(name, "") for name in names), cell.outcome]
         for one in results:
-            yield [*start, one.name, one.recommended, one.verdict, one.reason, one.seconds]
+            warnings = " ".join(standing.warning_kinds(one))
+            yield [
+                *start,
+                one.name,
+                one.recommended,
+                one.verdict,
+                one.reason,
+                one.seconds,
+                warnings,
+            ]
         if cell.problem:
-            yield [*start, "", "", "", cell.problem, cell.seconds]
+            yield [*start, "", "", "", cell.problem, cell.seconds, ""]
 
 
 def to_csv(rows: Rows) -> str:

@@ -1,0 +1,95 @@
+"""The `only` parameter, which cuts a notebook down to what one of its checks needs."""
+
+import ast
+import sys
+from collections.abc import Callable, Iterator
+
+_CHECKS = ("check", "report")
+
+
+def _calls(node: ast.AST, book: str, methods: tuple[str, ...]) -> list[ast.Call]:
+    wanted = [f"{book}.{method}" for method in methods]
+    calls = (one for one in ast.walk(node) if isinstance(one, ast.Call))
+    return [call for call in calls if ast.unparse(call.func) in wanted]
+
+
+def checks_in(node: ast.AST, book: str = "book") -> Iterator[tuple[str | None, ast.Call]]:
+    """Yield each call that runs a check, with the check's name if the code spells it out."""
+    for call in _calls(node, book, _CHECKS):
+        first = call.args[0] if call.args else None
+        yield (str(first.value) if isinstance(first, ast.Constant) else None), call
+
+
+def book_made_in(cell: ast.Module) -> str | None:
+    """Name the variable to which a cell assigns `Cookbook.from_notebook(...)`."""
+    for one in cell.body:
+        if isinstance(one, ast.Assign) and "Cookbook.from_notebook(" in ast.unparse(one.value):
+            return ast.unparse(one.targets[0])
+    return None
+
+
+def _names(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
+    """Return the globals that a statement reads (`ast.Load`) or sets (`ast.Store`).
+
+    A definition reads none, because a function's body does not run where it is defined.
+    """
+    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+        return {statement.name} if context is ast.Store else set()
+    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, context)}
+
+
+class OnlyOneCheck(ast.NodeTransformer):
+    """Give it a notebook's cells in their order.
+
+    It removes the other checks, the timings, the code that uses their results, and the cells that
+    come after the check. The summary stays, and so do the cells that undo `only` in Jupyter.
+    """
+
+    def __init__(self, check: str, book_name: Callable[[], str] = lambda: "book") -> None:
+        self._check, self._book_name, self._has_run = check, book_name, False
+        # These are the names that the statements left out so far would have set.
+        self._missing: set[str] = set()
+
+    def visit_Module(self, cell: ast.Module) -> ast.Module:
+        if book_made_in(cell) or any("only" in _names(one, ast.Store) for one in cell.body):
+            return cell
+        self._book = self._book_name()
+        has_the_check = self._check in dict(checks_in(cell, self._book))
+        if self._has_run and not has_the_check:
+            kept = [one for one in cell.body if _calls(one, self._book, ("summary",))]
+        else:
+            kept = [one for one in cell.body if self._keeps(one, has_the_check)]
+        self._has_run |= has_the_check
+        return ast.Module(kept, [])
+
+    def _keeps(self, statement: ast.stmt, has_the_check: bool) -> bool:
+        is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        names = set() if is_definition else set(dict(checks_in(statement, self._book)))
+        reads = _names(statement, ast.Load)
+        # A check whose name is computed stays, and the Cookbook skips it if it is another one.
+        runs_others = bool(names) and not names & {self._check, None}
+        runs_others |= "check_script" in reads and not has_the_check
+        runs_others |= not is_definition and bool(_calls(statement, self._book, ("time",)))
+        if runs_others or self._missing & reads:
+            self._missing |= _names(statement, ast.Store)
+            return False
+        self._missing -= _names(statement, ast.Store)
+        return True
+
+
+def apply_to_later_cells(check: str | None, book: object) -> None:
+    """Have IPython run only `check` from the next cell on, or everything if it is None."""
+    ipython = sys.modules.get("IPython")
+    if not (shell := ipython and ipython.get_ipython()):
+        return
+    others = (one for one in shell.ast_transformers if not isinstance(one, OnlyOneCheck))
+    shell.ast_transformers = list(others)
+
+    def book_name() -> str:
+        """IPython also keeps a cell's value under names that start with an underscore."""
+        names = (name for name, value in shell.user_ns.items() if value is book)
+        return next((name for name in names if not name.startswith("_")), "book")
+
+    if check is not None:
+        shell.ast_transformers.append(OnlyOneCheck(check, book_name))
