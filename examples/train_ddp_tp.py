@@ -48,7 +48,11 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
-    shape = (dist.get_world_size() // 2, 1, 2)  # One shard is a whole replica.
+    # Needs: `model`, whose blocks are in model.layers and have the linear layers
+    # up and down, this rank's `device`, and an initialised process group.
+
+    # Each pair of ranks holds one copy. A shard dimension of size 1 shards nothing.
+    shape = (dist.get_world_size() // 2, 1, 2)
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "shard", "tp"))
     plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
     parallelize_module(model, mesh["tp"], plan)

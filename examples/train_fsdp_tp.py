@@ -49,15 +49,18 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
-    shape = (dist.get_world_size() // 2, 2)
+    # Needs: `model`, whose blocks are in model.layers and have the linear layers
+    # up and down, this rank's `device`, and an initialised process group.
+
+    shape = (dist.get_world_size() // 2, 2)  # Each pair of ranks is tensor-parallel.
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
     plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
     parallelize_module(model, mesh["tp"], plan)
-    # Without this, a checkpointed block from transformers is not compiled.
+    # Without this, a checkpointed block from transformers may not be compiled.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for index, layer in enumerate(model.layers):
         model.layers[index] = layer = checkpoint_wrapper(layer)
-        layer.compile(fullgraph=True)
+        layer.compile(fullgraph=True)  # On torch 2.13, compile before you checkpoint.
         fully_shard(layer, mesh=mesh["dp"])
     fully_shard(model, mesh=mesh["dp"])
     # end recipe
