@@ -1,4 +1,4 @@
-"""An ordinary script, with accumulation and clipping, to try compile-cookbook check on.
+"""A DDP script with gradient accumulation and clipping, on which to try the script check.
 
     torchrun --standalone --nproc-per-node=2 train_your_script.py
 
@@ -36,6 +36,29 @@ class Net(nn.Module):
         return self.head(x)
 
 
+# begin recipe
+# Needs: `model`, and a process group.
+
+
+def train_step(
+    model: DDP,
+    optimizer: torch.optim.Optimizer,
+    batches: list[tuple[Tensor, Tensor]],
+) -> Tensor:
+    for count, (inputs, targets) in enumerate(batches, start=1):
+        # DDP reads this flag in the forward pass, so set it first.
+        model.require_backward_grad_sync = count == len(batches)
+        loss = F.cross_entropy(model(inputs), targets)
+        (loss / len(batches)).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+# end recipe
+
+
 def main() -> None:
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
@@ -44,23 +67,17 @@ def main() -> None:
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
     model: nn.Module = Net().to(device)
+
+    # begin recipe
     model.compile()
     model = DDP(model)
+    # end recipe
+
     optimizer = torch.optim.AdamW(model.parameters())
     torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
     for step in range(10):
         batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(2, 32, 128, device=device)]
-
-        # begin recipe
-        for count, (inputs, targets) in enumerate(batches, start=1):
-            model.require_backward_grad_sync = count == len(batches)
-            loss = F.cross_entropy(model(inputs), targets)
-            (loss / len(batches)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        # end recipe
-
+        loss = train_step(model, optimizer, batches)
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
     dist.destroy_process_group()
