@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from traceback import FrameSummary
 
 import torch
 import torch.distributed as dist
@@ -13,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from ..core import torch_private
-from ..core.formats.results import Bucket, RankFacts
+from ..core.formats.outline import Box
+from ..core.formats.results import Bucket, GraphBreak, RankFacts
 from ..core.observations import AFTER_THE_LAST_STEP
 from ..core.projection import PROJECTION_BYTES
 from ..core.recording import Checkpoint, Conditions, Event, Step, TensorRecord
@@ -29,9 +32,12 @@ from .compiler import dynamo
 from .compiler.fx_graph import CompiledGraph
 from .compiler.graphs import Activity, GraphWatcher
 from .exchanges import ExchangeWatcher
+from .meshes import MeshWatcher
 from .model import structure
 from .model.adapters import LocalParameter, by_kind, has_values
 from .model.models import Models
+from .model.outline import outline
+from .pipeline_passes import PassWatcher
 
 
 @dataclass
@@ -103,6 +109,11 @@ class Recorder:
         self._followed, self._steps, self._model_size = followed, steps, model_size
         self.has_reference = bool(model_size)
         self._script_steps, self._projected = script_steps, False
+        self._meshes, self._passes = MeshWatcher(), PassWatcher()
+        self._boxes: list[Box] = []
+        self._boxes_made_for: tuple[int, ...] = ()
+        if self.has_reference:
+            self._passes.install()
         if not compiled:
             dynamo.force_eager()
 
@@ -325,6 +336,21 @@ class Recorder:
             exchanged_activations=bool(self.exchanges and self.exchanges.exchanged),
         )
 
+    def _outline(
+        self,
+        parameters: dict[str, LocalParameter],
+        break_stacks: Mapping[GraphBreak, list[FrameSummary]],
+    ) -> list[Box]:
+        """Return the boxes of the nesting picture, which are made again only after a change."""
+        roots, compiled = self.models.roots, self.graphs.compiled_parameters
+        state = (len(parameters), len(compiled), len(break_stacks), *map(id, roots))
+        if state != self._boxes_made_for:
+            self._boxes, self._boxes_made_for = [], state
+            # A model that cannot be drawn gets no picture, and must still get its verdict.
+            with suppress(Exception):
+                self._boxes = outline(roots, parameters, compiled, break_stacks)
+        return self._boxes
+
     def _facts(self, parameters: dict[str, LocalParameter], names: dict[int, str]) -> RankFacts:
         """Summarise how this rank's model is wrapped, sharded and compiled so far."""
         graphs, roots = self.graphs, self.models.roots
@@ -340,6 +366,7 @@ class Recorder:
         is_last_step = self._steps is not None and self.number not in self._steps
         wrappers = self.models.modules(DDP) if is_last_step else []
         reduced = [bucket for ddp in wrappers for bucket in reducer_buckets(ddp)]
+        breaks = graphs.breaks()
         return RankFacts(
             nesting="; ".join(map(structure.nesting, roots)) or "no module",
             group_size=dist.get_world_size() if dist.is_initialized() else None,
@@ -348,7 +375,7 @@ class Recorder:
             compiled_share=compiled / max(1, trained),
             graphs=graphs.graphs(),
             uncompiled_steps=graphs.uncompiled_steps,
-            breaks=graphs.breaks(),
+            breaks=list(breaks),
             recompiles=graphs.recompiles,
             splits=graphs.splits(names),
             ddp_buckets=[
@@ -359,4 +386,8 @@ class Recorder:
             dist_backend=str(dist.get_backend()) if dist.is_initialized() else "",
             optimize_ddp=torch_private.current_optimize_ddp(),
             gave_up=graphs.gave_up,
+            outline=self._outline(parameters, breaks),
+            device_mesh=self._meshes.largest,
+            pipeline_passes=self._passes.take(),
+            parameter_order=list(parameters) if reduced else [],
         )

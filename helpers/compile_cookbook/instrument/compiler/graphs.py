@@ -196,17 +196,16 @@ class GraphWatcher:
             if graph.buckets and graph in self._ran
         ]
 
-    def breaks(self) -> list[GraphBreak]:
-        """Return the graph breaks, except those that our own `OptimizerHooks` cause.
+    def breaks(self) -> dict[GraphBreak, list[FrameSummary]]:
+        """Return the graph breaks and their stacks, except those that our `OptimizerHooks` cause.
 
         Those hooks cause a break when the optimizer step or the backward call is compiled.
         """
-        found = (
-            GraphBreak(portable(_explanation(message)), _where(stack), given_up)
+        return {
+            GraphBreak(portable(_explanation(message)), _where(stack), given_up): stack
             for message, stack, given_up in dynamo.graph_breaks()
             if "OptimizerHooks" not in message
-        )
-        return list(dict.fromkeys(found))
+        }
 
 
 def _is_frozen_layer(output: object) -> bool:
