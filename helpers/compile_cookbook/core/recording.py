@@ -121,6 +121,27 @@ class Conditions:
     routed_activations: bool = False
 
 
+# A key of a parameter group, with an index if it holds several numbers, as in ("betas", 0).
+Hyperparameter = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class OptimizerGroup:
+    position: int  # Its index in the optimizer's `param_groups`.
+    names: frozenset[str]  # This is empty if the optimizer holds flat shards, as under ZeRO.
+    values: Mapping[Hyperparameter, float]
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """The numbers in the optimizers' parameter groups during one step of a recipe."""
+
+    # A compiled step cannot be watched, so its groups are read at several moments around it. For
+    # any other step, all of the readings are the same.
+    readings: Sequence[Sequence[OptimizerGroup]] = ()
+    scheduler_steps: int | None = None  # The scheduler's `last_epoch`, if there is a scheduler.
+
+
 @dataclass(frozen=True)
 class Step:
     """One optimizer step on one rank."""
@@ -144,6 +165,7 @@ class Step:
     # The calls of compiled code since the step before. The last step also has those after it.
     calls: Mapping[str, Call] = field(default_factory=dict)
     epoch_ends: int = 0  # How many epochs have ended since the run began.
+    hyperparameters: Hyperparameters = Hyperparameters()
 
 
 @dataclass(frozen=True)

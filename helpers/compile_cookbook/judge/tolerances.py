@@ -182,6 +182,12 @@ def _resolution(weight: Whole) -> float:
     return torch.finfo(dtype).eps * weight.rms if dtype and dtype.is_floating_point else 0.0
 
 
+def beyond_rounding(rounded: Whole, exact: Whole, before: Whole) -> bool:
+    """Return whether two updates differ by more than float32 and the weight's rounding explain."""
+    explained = FULL_PRECISION.floor * gap(before, exact) + _WEIGHT_ROUNDINGS * _resolution(rounded)
+    return gap(rounded, exact) > explained
+
+
 def calibrated_updates(exact: View, before: View, rounded: View) -> Tolerances:
     """Return tolerances for updates. They are relative to how far each weight should move."""
     moves = {name: (gap(before[name], weight), weight.numel) for name, weight in exact.items()}

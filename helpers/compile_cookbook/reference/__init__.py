@@ -1,1 +1,4 @@
-"""What a recipe should compute. `replay` computes it, and `compare` checks a run against it."""
+"""What a recipe should compute.
+
+`replay` computes it. `compare` checks a run's gradients against it, and `updates` its new weights.
+"""

@@ -4,22 +4,19 @@ Each step is recomputed from the weights that the compiled run had before it, so
 cannot grow over the steps. Those weights are checked too, as the update of the step before.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..core.formats.results import Comparison
+from ..core.formats.results import Comparison, Remark
 from ..core.recording import Step, Table
 from ..core.store import Store
 from ..instrument.flags import apply_flags
-from ..judge.assemble import assemble, seen_from
+from ..judge.assemble import assemble
 from ..judge.compare import (
     Expected,
     Ranks,
     compare_step,
-    compare_updates,
     has_signal,
     reached_by_low_precision,
 )
@@ -29,6 +26,7 @@ from ..judge.tolerances import Precision
 from ..launch.in_rank.main import report_status
 from ..workloads.plan import Plan
 from .replay import OneProcess
+from .updates import replay_updates
 
 Steps = list[list[Step]]
 _MOST_KEPT_ELEMENTS = 20_000_000
@@ -44,6 +42,7 @@ class Replay:
     eager: list[Comparison] = field(default_factory=list)
     precisions: list[Precision] = field(default_factory=list)  # One for each step.
     nudged_steps: list[int] = field(default_factory=list)
+    update_notes: list[Remark] = field(default_factory=list)  # How the updates were judged.
     has_signal: bool = False  # Some expected gradient is not zero.
     # For each step, the parameters that should have no gradient.
     idle: list[set[str]] = field(default_factory=list)
@@ -64,8 +63,10 @@ def replay(plan: Plan, compiled: Steps, eager: Steps, store: Store, *, may_draw:
     if found is None:
         found = _replay_gradients(replace(plan, random=True), device, compiled, eager, store)
     assert found is not None
-    found.compiled += updates(plan, compiled, compiled, found.idle)
-    found.eager += updates(plan, eager, compiled, found.idle)
+    updates = replay_updates(plan, compiled, compiled, found.idle)
+    found.compiled += updates.rows
+    found.update_notes = updates.notes
+    found.eager += replay_updates(plan, eager, compiled, found.idle).rows
     return found
 
 
@@ -73,18 +74,6 @@ def compare_with_kept_steps(eager: Steps, found: Replay) -> list[Comparison]:
     """Compare an eager run that was made after the replay with the steps that the replay kept."""
     kept = (expected for expected in found.kept if expected.number <= len(eager))
     return [row for one in kept for row in compare_step(eager[one.number - 1], one, buffers=False)]
-
-
-def updates(plan: Plan, steps: Steps, leader: Steps, idle: list[set[str]]) -> list[Comparison]:
-    """Judge the updates in `steps`, each of which started from the weights of the `leader` run."""
-    rows: list[Comparison] = []
-    if steps := steps[: len(idle)]:
-        device = torch.device("cpu") if plan.reference_on_host else plan.claim_device()
-        for ranks in _ranks_with_equal_tensors(plan, steps, leader):
-            places = set(map(plan.topology(1).place, ranks))
-            found = _updates_seen_from(plan, device, steps, leader, idle, ranks[0])
-            rows += [row for row in found if plan.topology(row.step).place(row.rank) in places]
-    return rows
 
 
 def _on_disk(expected: Expected, store: Store) -> Expected:
@@ -101,22 +90,6 @@ def _on_disk(expected: Expected, store: Store) -> Expected:
 
     exact = stored(expected.ranks)
     return replace(expected, ranks=exact, baseline=exact, rounded=[*map(stored, expected.rounded)])
-
-
-def _ranks_with_equal_tensors(plan: Plan, steps: Steps, compiled_run: Steps) -> list[list[int]]:
-    """Take one rank for each stage and tensor-parallel index, and group those with equal tensors.
-
-    Each of these ranks computes the gradient of an unsharded weight for itself, and may round it
-    differently.
-    """
-    tables = [[step.gradients for step in ranks] for ranks in steps]
-    tables += [[step.weights for step in ranks] for ranks in compiled_run[:-1]]
-    assembled, groups = list(map(assemble, tables)), defaultdict(list)
-    topology = plan.topology(1)
-    firsts = {topology.place(rank): rank for rank in reversed(topology.data_groups[0])}
-    for rank in sorted(firsts.values()):
-        groups[tuple(tuple(seen_from(rank, copies).items()) for copies in assembled)].append(rank)
-    return list(groups.values())
 
 
 def _precision(plan: Plan, step: Step, calibration: OneProcess, expected: Expected) -> Precision:
@@ -207,32 +180,3 @@ def _replay_gradients(
     if not first_finding(found.compiled):
         found.compiled += wrong_rows.findings()
     return found
-
-
-def _updates_seen_from(
-    plan: Plan,
-    device: torch.device,
-    steps: Steps,
-    compiled_run: Steps,
-    idle: list[set[str]],
-    rank: int,
-) -> Iterator[Comparison]:
-    """Check each new weight against the workload's optimizer, given the gradients of `rank`."""
-    models = [OneProcess(plan, device, exact=exact) for exact in (True, False)]
-    optimizers = [plan.workload.optimizer(one.model.parameters()) for one in models]
-    for number, ranks in enumerate(steps, start=1):
-        report_status(f"update {number} of {len(steps)}")
-        if number > 1:
-            for model in models:
-                model.load(compiled_run[number - 2], rank)
-        exact, rounded = (
-            m.update(o, ranks, idle[number - 1], rank)
-            for m, o in zip(models, optimizers, strict=True)
-        )
-        wanted, others = (
-            [step] * len(ranks) for step in (replace(exact, before=rounded.before), rounded)
-        )
-        yield from compare_updates(
-            ranks, Expected(number, plan.topology(number), wanted, Precision(), 0.0, [others])
-        )
-        del exact, rounded, wanted, others

@@ -15,6 +15,7 @@ from ...judge.runs import replaced_numpy, same_forward
 from ...judge.tolerances import against_eager
 from ...reference import compare as reference
 from ...reference.compare import Replay
+from ...reference.updates import replay_updates
 from ...workloads.plan import Plan
 from ..asking import Answer, Check, Pair, ReplicaRules, stopped_early
 from ..questions.replicas import compare_all_steps
@@ -71,7 +72,7 @@ class OneProcessBaseline:
             comparisons=replay.compiled,
             eager_comparisons=self._eager_comparisons(pair, replay),
             obstacle=self._obstacle(pair.compiled, replay),
-            notes=notes,
+            notes=[*notes, *replay.update_notes],
         )
         culprit = first_finding(replay.compiled)
         if not (culprit and pair.eager and culprit.step <= len(pair.eager.steps)):
@@ -113,8 +114,8 @@ class OneProcessBaseline:
         culprit = first_finding(replay.compiled)
         if culprit and culprit.kind == "update":  # This replays the optimizer, and not the model.
             arguments = self.plan, pair.eager.steps, pair.compiled.steps, replay.idle
-            updates = self.in_one_process("the updates", partial(reference.updates, *arguments))
-            rows += [] if isinstance(updates, Failure) else updates
+            updates = self.in_one_process("the updates", partial(replay_updates, *arguments))
+            rows += [] if isinstance(updates, Failure) else updates.rows
         return rows
 
     def _obstacle(self, compiled: Recording, replay: Replay) -> Remark | None:
