@@ -1,4 +1,4 @@
-"""FSDP2: compile each block, shard it, and then shard the root.
+"""FSDP2: compile each block, shard it, and then shard the whole model.
 
     torchrun --standalone --nproc-per-node=2 train_fsdp2.py
 
@@ -47,6 +47,9 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
+    # Needs: `model`, whose repeated blocks are in the nn.ModuleList model.layers,
+    # `device`, which is this rank's torch.device, and an initialised process group.
+
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for layer in model.layers:
         layer.compile()
