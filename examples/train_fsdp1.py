@@ -47,14 +47,13 @@ def main() -> None:
     net = Net()
 
     # begin recipe
+    # Needs: `net`, a model whose repeated blocks are in the nn.ModuleList net.layers,
+    # `device`, which is this rank's torch.device, and an initialised process group.
+
     for layer in net.layers:
         layer.compile()
-    model = FSDP(
-        net,
-        auto_wrap_policy=ModuleWrapPolicy({type(net.layers[0])}),
-        device_id=device,
-        use_orig_params=True,
-    )
+    policy = ModuleWrapPolicy({type(layer) for layer in net.layers})
+    model = FSDP(net, auto_wrap_policy=policy, device_id=device, use_orig_params=True)
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
