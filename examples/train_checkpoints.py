@@ -43,12 +43,18 @@ class Net(nn.Module):
 
 
 # begin recipe
+# Needs: `model`, whose repeated blocks are in model.layers, this rank's `device`,
+# `path`, the pathlib.Path of the checkpoint's folder, and a process group.
+
+
 def save(model: nn.Module, optimizer: Optimizer, step: int, path: Path) -> None:
+    """Save a checkpoint. Call this on every rank, between two steps."""
     weights, moments = get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optimizer": moments, "step": step}, checkpoint_id=path)
 
 
 def load(model: nn.Module, optimizer: Optimizer, path: Path) -> int:
+    """Load a checkpoint on every rank, and return the number of finished steps."""
     weights, moments = get_state_dict(model, optimizer)
     state: dict = {"model": weights, "optimizer": moments, "step": 0}
     dcp.load(state, checkpoint_id=path)
@@ -70,6 +76,8 @@ def main() -> None:
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
     model = Net().to(device)
+
+    # begin recipe
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for layer in model.layers:
         layer.compile()
@@ -77,6 +85,7 @@ def main() -> None:
     fully_shard(model, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters())
     done = load(model, optimizer, path) if path and (path / ".metadata").exists() else 0
+    # end recipe
 
     for step in range(done, done + 10):
         torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
