@@ -46,7 +46,9 @@ def main() -> None:
     model: nn.Module = Net().to(device)
 
     # begin recipe
-    torch._dynamo.config.optimize_ddp = True  # The default.
+    # Needs: `model`, on this rank's device, and an initialised process group.
+
+    torch._dynamo.config.optimize_ddp = True  # This is the default.
     model.compile()
     model = DDP(model)
     # end recipe
