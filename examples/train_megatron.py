@@ -15,8 +15,11 @@ import torch.nn.functional as F
 from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
 from torch import Tensor, nn
 
-
 # begin recipe
+# Needs: `model`, whose model.layers are blocks like this one, built after
+# Megatron's parallel_state.initialize_model_parallel has been called.
+
+
 class Block(nn.Module):
     def __init__(self, width: int, config: ModelParallelConfig) -> None:
         super().__init__()
@@ -29,8 +32,9 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        # This makes the gradient reduction that disable_grad_reduce has turned off.
-        copied = tensor_parallel.copy_to_tensor_model_parallel_region(x, self.up.tp_group)
+        # This makes the all-reduce that disable_grad_reduce took out of the layer.
+        group = self.up.tp_group
+        copied = tensor_parallel.copy_to_tensor_model_parallel_region(x, group)
         return x + self.down(F.gelu(self.up(copied)[0]))[0]
 
 
@@ -62,6 +66,7 @@ def main() -> None:
     model = Net(config).to(device)
 
     # begin recipe
+    # The row-parallel layer issues a warning, which would break the graph.
     torch._dynamo.config.ignore_logger_methods.add(warnings.warn)
     for layer in model.layers:
         layer.compile(fullgraph=True)

@@ -48,6 +48,9 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
+    # Needs: `model`, whose blocks are in model.layers and have the linear layers
+    # up and down, this rank's `device`, and an initialised process group.
+
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     plan = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel()}
     parallelize_module(model, mesh, plan)
@@ -55,7 +58,7 @@ def main() -> None:
     # A foreach optimizer cannot mix DTensors and plain tensors in one group.
     sharded = [p for p in model.parameters() if isinstance(p, DTensor)]
     plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
-    optimizer = torch.optim.AdamW({"params": group} for group in (sharded, plain))
+    optimizer = torch.optim.AdamW([{"params": sharded}, {"params": plain}])
     # end recipe
 
     torch.manual_seed(1)  # Tensor-parallel ranks share a batch.
