@@ -44,7 +44,8 @@ def replay_updates(plan: Plan, steps: Steps, leader: Steps, idle: list[set[str]]
 def _with_reading(
     plan: Plan, steps: Steps, leader: Steps, idle: list[set[str]], reading: int
 ) -> Updates:
-    rows, notes = [], {}
+    rows: Rows = []
+    notes: dict[object, Remark] = {}  # Each kind of note is given once.
     for ranks in _ranks_with_equal_tensors(plan, steps, leader):
         places = set(map(plan.topology(1).place, ranks))
         found = _OptimizerReplay(plan, steps, leader, idle, ranks[0], reading).judge()
