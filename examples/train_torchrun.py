@@ -50,19 +50,9 @@ def main() -> None:
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
     net = Net().to(device)
-    optimizer, done = torch.optim.AdamW(net.parameters()), 0
-    if path and path.exists():
-        saved = torch.load(path, map_location="cpu")
-        net.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        done = saved["step"]
+    optimizer = torch.optim.AdamW(net.parameters())
 
-    # begin recipe
-    net.compile()
-    model = DDP(net)  # Train with model, and save net.state_dict().
-    # end recipe
-
-    for step in range(done, 10):
+    def train_step(model: nn.Module, step: int) -> None:
         torch.manual_seed(step * dist.get_world_size() + dist.get_rank())
         points = torch.randn(32, 128, device=device)
         loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
@@ -71,10 +61,29 @@ def main() -> None:
         optimizer.zero_grad()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
+
+    # begin recipe
+    # Needs: `net`, on this rank's device, its `optimizer`, your own `train_step`,
+    # the checkpoint's `path` (a Path, or None), and an initialised process group.
+
+    done = 0
+    if path and path.exists():
+        saved = torch.load(path, map_location="cpu")
+        net.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        done = saved["step"]
+
+    net.compile()
+    model = DDP(net)
+
+    for step in range(done, 10):
+        train_step(model, step)  # Train through the wrapper, and save what is inside it.
         if path and dist.get_rank() == 0:
             state = {"model": net.state_dict(), "optimizer": optimizer.state_dict()}
-            torch.save({**state, "step": step + 1}, part := Path(f"{path}.part"))
-            part.replace(path)  # A kill never leaves half a checkpoint.
+            torch.save({**state, "step": step + 1}, path.with_suffix(".part"))
+            path.with_suffix(".part").replace(path)  # A kill cannot leave half a file.
+    # end recipe
+
     dist.destroy_process_group()
 
 
