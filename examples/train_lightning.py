@@ -37,16 +37,17 @@ class Net(nn.Module):
         return self.head(x)
 
 
+# begin recipe
+# Needs: `net`, your network, a data `loader`, and a Lightning `trainer`.
+
+
 class Classifier(L.LightningModule):
-    def __init__(self) -> None:
+    def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = Net()
+        self.net = net
 
-    # begin recipe
-    def configure_model(self) -> None:  # In your LightningModule.
-        self.net.compile()
-
-    # end recipe
+    def configure_model(self) -> None:
+        self.net.compile()  # Compile the network, and not the LightningModule.
 
     def training_step(self, batch: list[Tensor], index: int) -> Tensor:
         inputs, targets = batch
@@ -56,6 +57,9 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters())
+
+
+# end recipe
 
 
 def main() -> None:
@@ -72,7 +76,12 @@ def main() -> None:
         logger=False,
         enable_checkpointing=False,
     )
-    trainer.fit(Classifier(), loader)
+    net = Net()
+
+    # begin recipe
+    trainer.fit(Classifier(net), loader)
+    # end recipe
+
     trainer.print(f"step {trainer.global_step - 1}: loss {trainer.callback_metrics['loss']:.3f}")
 
 
