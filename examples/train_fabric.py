@@ -53,6 +53,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
 
     # begin recipe
+    # Needs: `model`, its `optimizer`, and `fabric`, after its launch() call.
+
     model.compile()
     model, optimizer = fabric.setup(model, optimizer)
     # end recipe
