@@ -47,6 +47,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters())
 
     # begin recipe
+    # Needs: `model`, its `optimizer`, a data `loader`, and an `accelerator`.
+
     model.compile()
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     # end recipe
