@@ -1,4 +1,4 @@
-"""transformers' Trainer: pass the plain model, and set torch_compile=True.
+"""transformers' Trainer: pass the uncompiled model, and set torch_compile=True.
 
     pip install transformers 'accelerate>=1.14'
     torchrun --standalone --nproc-per-node=2 train_hf_trainer.py
@@ -62,11 +62,14 @@ def main() -> None:
     }
 
     # begin recipe
+    # Needs: `model`, which is not compiled and returns its loss, a data set `data`,
+    # and `options`, a dict of your other training arguments.
+
     arguments = TrainingArguments("output", torch_compile=True, **options)
-    trainer = Trainer(model, arguments, train_dataset=data)  # The plain model.
+    trainer = Trainer(model, arguments, train_dataset=data)
+    done = trainer.train()
     # end recipe
 
-    done = trainer.train()
     trainer.accelerator.print(f"step {done.global_step - 1}: loss {done.training_loss:.3f}")
     trainer.accelerator.end_training()
 
