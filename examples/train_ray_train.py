@@ -47,7 +47,9 @@ def train() -> None:
     model: nn.Module = Net()
 
     # begin recipe
-    model.compile()  # In the training function, not in the driver.
+    # Needs: `model`. Put these lines in the training function, not in the driver.
+
+    model.compile()
     model = prepare_model(model)
     # end recipe
 
