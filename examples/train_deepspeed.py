@@ -45,6 +45,8 @@ def main() -> None:
     }
 
     # begin recipe
+    # Needs: `model`, its `optimizer`, and `config`, your DeepSpeed configuration.
+
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     engine.compile()
     # end recipe
