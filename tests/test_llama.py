@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
     ("page", "held"),
     [
         *[("ddp", 1), ("fsdp1", 0.5), ("fsdp2", 0.5), ("tensor_parallel", 0.54)],
-        *[("ddp_tp", 0.54), ("fsdp_tp", 0.25)],
+        *[("ddp_tp", 0.54), ("fsdp_tp", 0.25), ("megatron", 0.54)],
     ],
 )
 def test_a_pages_recipe(page, held, tmp_path):
