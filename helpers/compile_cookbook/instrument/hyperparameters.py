@@ -3,7 +3,6 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -14,8 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..core import patches
-from ..core.recording import Hyperparameter, Hyperparameters, OptimizerGroup, Step
-from ..core.store import RecordKind, Store
+from ..core.recording import Hyperparameter, Hyperparameters, OptimizerGroup
 from .model.models import live
 from .recorder import OpenStep, Recorder
 
@@ -44,18 +42,6 @@ def plain_numbers(values: Mapping[Hyperparameter, Any]) -> dict[Hyperparameter, 
     return {key: one.item() if hasattr(one, "item") else one for key, one in values.items()}
 
 
-@dataclass(frozen=True)
-class StoreWithHyperparameters(Store):
-    """This store adds to each step what `HyperparameterWatcher` has left in `pending`."""
-
-    pending: dict[int, Hyperparameters] = field(default_factory=dict, compare=False)
-
-    def put(self, part: RecordKind, rank: int, number: int, value: object) -> None:
-        if isinstance(value, Step) and number in self.pending:
-            value = replace(value, hyperparameters=self.pending.pop(number))
-        super().put(part, rank, number, value)
-
-
 # For each parameter group of one optimizer, this has the ids of its parameters and its numbers.
 _Groups = list[tuple[list[int], dict[Hyperparameter, Any]]]
 
@@ -73,8 +59,7 @@ class HyperparameterWatcher:
     recorded, and when it ends. A loop may change the rate between any two of those moments.
     """
 
-    def __init__(self, recorder: Recorder, pending: dict[int, Hyperparameters]) -> None:
-        self._pending = pending
+    def __init__(self, recorder: Recorder) -> None:
         self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()
         self._stepped: dict[int, _Groups] = {}  # The keys are the ids of the optimizers.
         self._at_batch: dict[int, _Groups] = {}
@@ -128,7 +113,7 @@ class HyperparameterWatcher:
                     for position, (ids, values) in enumerate(groups)
                 ]
             )
-        self._pending[number] = Hyperparameters(readings, _scheduler_steps(readings[-1]))
+        step.hyperparameters = Hyperparameters(readings, _scheduler_steps(readings[-1]))
         self._stepped, self._at_batch = {}, at_end
 
 

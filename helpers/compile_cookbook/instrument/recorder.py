@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from traceback import FrameSummary
 
@@ -19,7 +19,7 @@ from ..core.formats.outline import Box
 from ..core.formats.results import Bucket, GraphBreak, RankFacts
 from ..core.observations import AFTER_THE_LAST_STEP
 from ..core.projection import PROJECTION_BYTES
-from ..core.recording import Checkpoint, Conditions, Event, Step, TensorRecord
+from ..core.recording import Checkpoint, Conditions, Event, Hyperparameters, Step, TensorRecord
 from ..core.seeding import numpy_random_state, set_torch_random_state, torch_random_state
 from ..core.store import Store
 from ..core.topology import Layout
@@ -54,6 +54,7 @@ class OpenStep:
     # These are the names in `updated` that had a gradient.
     with_gradient: set[str] = field(default_factory=set)
     unclipped: dict[str, TensorRecord] = field(default_factory=dict)
+    hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)  # A listener sets it.
 
     @cached_property
     def names(self) -> dict[int, str]:
@@ -269,6 +270,7 @@ class Recorder:
         for listener in self.on_end:
             listener(number, step, activity)
         if self.keeps_tensors:
+            record = replace(record, hyperparameters=step.hyperparameters)
             self.store.put("step", own_rank(), number, record)
         self.store.put("facts", own_rank(), number, self._facts(step.parameters, names))
         report_status(f"after optimizer step {number}")
