@@ -133,3 +133,9 @@ def test_a_model_that_a_page_cannot_divide_is_unsupported():
     book = Cookbook(device="cpu", model=keyword_workload(), steps=1)
     result = book.check("divide", lambda job: job.layer_names("colwise"), recommended=False)
     assert result.verdict == "unsupported" and 'layers={"colwise"' in result.reason
+
+
+def test_a_check_whose_own_model_does_not_fit_the_mesh_lets_the_page_go_on():
+    book = Cookbook(device="cpu", model=keyword_workload(), world_size=3, tp_size=3)
+    result = book.check("pinned", lambda job: None, model="small")
+    assert result.verdict == "unsupported" and "4 attention heads" in result.reason

@@ -89,6 +89,7 @@ class Cookbook:
         *,
         label: str = "",
         recommended: bool = True,
+        optional: bool = False,
         start: Callable[[Launch], object] | None = None,
         needs_gpu: str | None = None,
         accumulate: int = 1,
@@ -106,7 +107,8 @@ class Cookbook:
         or a trap runs on `variant_backend` and only reports. `accumulate` (micro-batches a step),
         `clip_norm` and `param_dtype` tell the reference what the loop does. With `restart_after`,
         `train` is called again in new processes for the steps after that one. `overrides` replace
-        parameters for this check alone. `label` says in words what the check does.
+        parameters for this check alone. `label` says in words what the check does. An `optional`
+        check counts as a variant on a machine that cannot run it.
 
         `stages_per_rank` is the number of pipeline stages on each rank. `adapt(model)` makes the
         same change to the model that `train` makes to `job.model()`, such as adding LoRA. The
@@ -155,11 +157,15 @@ class Cookbook:
         if self._leaves_out(name):
             return check.result("unsupported", f"only={self.settings.only} leaves it out.", "")
         _, result = self._checked[name] = self._run(check, needs_gpu)
+        if optional and result.verdict == "unsupported":
+            result = replace(result, recommended=False)
         result = self._results[name] = with_notes(result, self._overridden(settings, overrides))
-        # If this check is unsupported and needs more ranks than the reader asked for, the notebook
-        # carries on without it.
+        # If this check is unsupported, and has more ranks or another model than the reader asked
+        # for, the notebook carries on without it.
         larger = max(stage.world_size for stage in loop.stages(settings)) > self.settings.world_size
-        skipped = larger and result.verdict == "unsupported"
+        skipped = (
+            larger or settings.model != self.settings.model
+        ) and result.verdict == "unsupported"
         return _announce(result, settings.results_dir, stop=not skipped)
 
     def report(
@@ -230,7 +236,17 @@ class Cookbook:
         check = replace(check, settings=replace(placed, world_size=settings.world_size))
         for size in sizes:
             sized = replace(settings, world_size=size)
-            workload = workloads.for_settings(sized, placed.device, check.loop.stages_per_rank)
+            try:
+                workload = workloads.for_settings(sized, placed.device, check.loop.stages_per_rank)
+            except UsageError as error:
+                if (
+                    settings.model == self.settings.model
+                    or sized.topology != self.settings.topology
+                ):
+                    raise
+                # The reader's own model fits this mesh. It is this check's model that does not.
+                reason = f"This check has a model of its own. {error}"
+                return check, check.result("unsupported", reason, machine.describe(placed))
         check = replace(check, workload=workload)
         if obstacle := _obstacle(check, machine, max(sizes), needs_gpu):
             return check, check.result("unsupported", obstacle, machine.describe(placed))

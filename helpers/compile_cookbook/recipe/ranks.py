@@ -21,7 +21,7 @@ from ..instrument.compilation import CompilationWatcher
 from ..instrument.compiler import xla
 from ..instrument.compiler.graphs import GraphWatcher
 from ..instrument.hooks import OptimizerHooks
-from ..instrument.hyperparameters import HyperparameterWatcher, StoreWithHyperparameters
+from ..instrument.hyperparameters import HyperparameterWatcher
 from ..instrument.inspection.names import copies_of_parameters
 from ..instrument.rank import Rank
 from ..instrument.recorder import OpenStep, Recorder
@@ -62,10 +62,9 @@ def _instrument(run: RecipeRun, stage: Stage, scratch: Path) -> Recorder:
             watcher = xla.XlaWatcher
     followed = Store(scratch, run.followed) if run.followed else None
     options = {"steps": stage.steps, "model_size": plan.model_size, "watcher": watcher}
-    store = StoreWithHyperparameters(scratch, run.name)
-    rank = Rank(spec, store, followed, options)
+    rank = Rank(spec, Store(scratch, run.name), followed, options)
     CompilationWatcher(rank.recorder)
-    HyperparameterWatcher(rank.recorder, store.pending)
+    HyperparameterWatcher(rank.recorder)
     if plan.loop.clip_norm is not None:
         record_total_norm(rank.recorder)
     if spec.compiled:
