@@ -46,23 +46,16 @@ def _escape_formula(value: object) -> object:
 
 
 def _lines(rows: Rows, names: list[str]) -> Iterator[list[object]]:
-    about_a_check = ["check", "recommended", "verdict", "reason", "seconds", "warnings"]
-    yield ["recipe", *names, "outcome", *about_a_check]
+    yield ["recipe", *names, "outcome", "check", "recommended", "verdict", "reason", "seconds"]
     for cell, results in rows:
         start = [cell.recipe, *(cell.parameters.get(name, "") for name in names), cell.outcome]
         for one in results:
-            warnings = " ".join(standing.warning_kinds(one))
-            yield [
-                *start,
-                one.name,
-                one.recommended,
-                one.verdict,
-                one.reason,
-                one.seconds,
-                warnings,
-            ]
+            reason = " ".join(
+                [*(f"Warning: {found.message}" for found in one.warnings), one.reason]
+            )
+            yield [*start, one.name, one.recommended, one.verdict, reason, one.seconds]
         if cell.problem:
-            yield [*start, "", "", "", cell.problem, cell.seconds, ""]
+            yield [*start, "", "", "", cell.problem, cell.seconds]
 
 
 def to_csv(rows: Rows) -> str:
