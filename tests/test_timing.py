@@ -19,6 +19,8 @@ from compile_cookbook.commands.sweep.folder import Finished, Folder
 from compile_cookbook.core.formats.timings import OnLink, Span, Variant
 from compile_cookbook.launch.frameworks import nodes
 from compile_cookbook.report.result import Timing
+from compile_cookbook.report.timing import plots
+from compile_cookbook.report.timing.tables import conclusion
 from compile_cookbook.timing import trace
 from compile_cookbook.timing.link import Link
 from training import tiny, train
@@ -43,7 +45,7 @@ def book(tmp_path_factory):
     check = partial(book.check, recommended=False)
     check("<eager>", partial(train, prepare=lambda model, job: DDP(model)))
     check("wrong", partial(train, prepare=no_wrapper))
-    check("alone", partial(train, prepare=no_wrapper), world_size=1)
+    check("alone", partial(train, prepare=no_wrapper), label="No `DDP`", world_size=1)
     return book
 
 
@@ -55,6 +57,7 @@ def test_only_what_passed_is_timed_traced_and_stored(book):
     assert [variant.name for variant in timing.variants] == ["<eager>", "alone"]
     assert timing.left_out["wrong"].startswith("mismatch")
     eager, alone = timing.variants
+    assert (alone.label, alone.recommended) == ("No `DDP`", False)
     assert (eager.cold_seconds, alone.cold_seconds > 0, alone.peak_bytes > 0) == (None, True, True)
     for link in timing.links:
         assert len(timing.speed("alone", link)) == 2
@@ -150,6 +153,84 @@ def test_waiting_inside_a_compiled_backward_pass_is_not_overlap():
     lanes = [("forward", 0, 20), ("backward", 20, 50), ("backward", 80, 90), ("collective", 40, 80)]
     assert trace.spans(host) == [Span(*lane) for lane in lanes]
     assert OnLink("any", trace=trace.spans(host)).hidden_share == 0.25
+
+
+STEADY, FAST, SLOW = [1.0] * 8, [0.8] * 8, [2.0] * 8
+NOISY = [0.7, 1.2] * 4  # Its median is faster than STEADY, but it wins only every other round.
+
+
+def made_up(recommended=("b",), device="cpu", link="1 Gbit", **seconds):
+    """Return a timing with these step times. The variant `limit` has no communication."""
+    variants = [
+        Variant(name, "pass", 1, links=[OnLink(link, times)], label=f"`{name}`")
+        for name, times in seconds.items()
+    ]
+    return replace(
+        Timing.load(ROOT / "results/timings/tuning.small.json"),
+        device=device,
+        variants=[replace(one, recommended=one.name in recommended) for one in variants],
+        all_reduce=[OnLink(link, [0.5])],
+        bound="limit" if "limit" in seconds else None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("timing", "sentences"),
+    [
+        (
+            {"a": STEADY, "b": FAST, "limit": [0.1] * 8},
+            "the fastest order is “`b`”. The recommended order, “`b`”, runs at 1.25 times the "
+            "speed of the baseline, “`a`”.",
+        ),
+        (
+            {"a": STEADY, "b": NOISY},
+            "both orders tie within noise. The recommended order, “`b`”, runs at 1.13 times the "
+            "speed of the baseline, “`a`”, and that difference is within noise.",
+        ),
+        (
+            {"a": STEADY, "b": SLOW, "c": NOISY},
+            "the fastest order is “`c`”, but it ties within noise with “`a`”. The recommended "
+            "order, “`b`”, runs at 0.50 times the speed of the baseline, “`a`”.",
+        ),
+        (
+            {"a": STEADY, "c": NOISY, "d": STEADY, "e": SLOW},
+            "every order except “`e`” ties within noise with the fastest, “`c`”.",
+        ),
+        (
+            {"b": STEADY, "c": FAST},
+            "the fastest order is “`c`”. The recommended order is the baseline, “`b`”.",
+        ),
+        (
+            {"a": STEADY, "b": FAST, "recommended": ("a", "b")},
+            "the fastest order is “`b`”. “`b`” runs at 1.25 times the speed of the baseline, "
+            "“`a`”.",
+        ),
+        ({"b": STEADY, "limit": FAST}, "the only order that was timed is “`b`”."),
+    ],
+)
+def test_the_conclusion_names_the_fastest_order_and_those_that_tie_with_it(timing, sentences):
+    where = "On 2 CPU ranks with an emulated 1 Gbit link"
+    assert conclusion(made_up(**timing)) == f"{where}, {sentences}"
+
+
+def test_the_conclusion_says_where_it_ran_and_needs_enough_rounds():
+    on_gpus = made_up(device="cuda", link="unshaped", a=STEADY, b=FAST)
+    assert conclusion(on_gpus).startswith("On 2 GPU ranks, the fastest order is")
+    assert "names no fastest order" in conclusion(made_up(a=STEADY[:2], b=FAST[:2]))
+
+
+def test_the_report_marks_the_recommended_order_and_the_limit():
+    html = made_up(a=STEADY, b=NOISY, limit=FAST)._repr_html_()
+    assert html.index("tie within noise") < html.index("<svg") < html.index("<details")
+    assert "<b><code>b</code> (recommended)</b>" in html
+    assert "<code>limit</code> (a limit, not an order)" in html
+    assert [html.count(paint) for paint in (plots.RECOMMENDED, plots.LIMIT)] == [1, 1]
+    assert "`" not in html and " open" not in html
+
+
+def test_a_timing_from_before_labels_shows_its_names_in_words():
+    old = Timing.load(ROOT / "results/timings/causes.no_last_bucket.json")
+    assert "no last bucket (a limit, not an order)" in old._repr_html_()
 
 
 def test_the_best_setting_is_chosen_on_rounds_that_are_not_reported():

@@ -61,6 +61,16 @@ def _checks_to_time(
     return chosen
 
 
+def _variant(result: Result) -> Variant:
+    return Variant(
+        result.name,
+        result.verdict,
+        max(result.compiled_graphs),
+        label=result.label,
+        recommended=result.recommended,
+    )
+
+
 def run_timing(
     name: str,
     checked: Mapping[str, Checked],
@@ -83,7 +93,7 @@ def run_timing(
         hardware=baseline.hardware,
         versions=baseline.versions,
         bound=bound if bound in agreeing else None,
-        variants=[Variant(n, r.verdict, max(r.compiled_graphs)) for n, (_, r) in agreeing.items()],
+        variants=[_variant(result) for _, result in agreeing.values()],
         left_out={
             n: f"{r.verdict}. {r.reason}" for n, (_, r) in chosen.items() if n not in agreeing
         },

@@ -46,6 +46,13 @@ class Variant:
     warm_seconds: float = 0.0
     peak_bytes: int = 0
     links: list[OnLink] = field(default_factory=list)
+    label: str = ""  # The label of this variant's check. Text between backticks is code.
+    recommended: bool = False
+
+    @property
+    def title(self) -> str:
+        """What a report calls this variant: its label, or its name in words if it has no label."""
+        return self.label or self.name.replace("_", " ")
 
     def on(self, link: str) -> OnLink:
         return next(found for found in self.links if found.link == link)
@@ -97,6 +104,16 @@ class TimingData:
 
 def quartiles(values: list[float]) -> list[float]:
     return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
+
+
+def within_noise(ratios: list[float]) -> bool:
+    """Whether two variants tie, given the ratio of their speeds in each round.
+
+    They tie if 1 lies between the quartiles, which means that each of them was the faster one in
+    about a quarter of the rounds or more.
+    """
+    low, _, high = quartiles(ratios)
+    return low <= 1 <= high
 
 
 def spread(values: list[float]) -> str:
