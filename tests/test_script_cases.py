@@ -51,7 +51,8 @@ def test_a_sample_gets_its_verdict(name, verdict):
 
 def test_the_stored_reproductions_are_of_these_scripts():
     stored = json.loads(reproductions.RESULTS.read_text())
-    digests = {name: reproductions.digest(name) for name in reproductions.names()}
+    scripts = [*reproductions.names(), *reproductions.measurements()]
+    digests = {name: reproductions.digest(name) for name in scripts}
     assert {n: one["source"] for n, one in stored.items()} == digests, "Refresh troubleshooting."
 
 

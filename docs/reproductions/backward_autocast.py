@@ -1,5 +1,3 @@
-import sys
-
 import torch
 from torch import nn
 
@@ -18,9 +16,9 @@ class Distances(nn.Module):
 
 
 torch.distributed.init_process_group("gloo")
-if "--fix" in sys.argv:
-    torch._functorch.config.backward_pass_autocast = "off"
-model = nn.parallel.DistributedDataParallel(torch.compile(Distances(), backend="aot_eager"))
+net = Distances()
+net.compile(backend="aot_eager")
+model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for _ in range(3):
     optimizer.zero_grad()

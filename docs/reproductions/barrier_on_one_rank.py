@@ -1,15 +1,24 @@
-import sys
-
 import torch
-import torch.distributed as dist
+from torch import nn
 
-dist.init_process_group("gloo")
-net = torch.compile(torch.nn.Linear(16, 1), backend="aot_eager")
-model = torch.nn.parallel.DistributedDataParallel(net)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(16, 32), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(self.hidden(x).tanh())
+
+
+torch.distributed.init_process_group("gloo")
+net = Net()
+net.compile(backend="aot_eager")
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):
+    optimizer.zero_grad()
     model(torch.randn(8, 16)).square().mean().backward()
     optimizer.step()
-    if dist.get_rank() == 0 or "--fix" in sys.argv:
-        dist.barrier()
-    optimizer.zero_grad()
+    if torch.distributed.get_rank() == 0:
+        torch.distributed.barrier()

@@ -1,22 +1,18 @@
-import sys
-
 import torch
 from torch import nn
 
 
 class WarmUp(nn.Linear):
     def forward(self, x):
-        if "--fix" in sys.argv:
-            self.seen = self.seen + 1
-        else:
-            self.seen += 1
+        self.seen += 1
         return super().forward(x) * self.seen / 100
 
 
 torch.distributed.init_process_group("gloo")
 net = WarmUp(16, 4)
 net.register_buffer("seen", torch.tensor(0.0))
-model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="aot_eager"))
+net.compile(backend="aot_eager")
+model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):
     optimizer.zero_grad()

@@ -1,5 +1,3 @@
-import sys
-
 import torch
 from torch import nn
 
@@ -17,9 +15,10 @@ class Scaled(nn.Module):
 
 
 torch.distributed.init_process_group("gloo")
-dynamic = False if "--fix" in sys.argv else None
-blocks = [torch.compile(Scaled(s), backend="aot_eager", dynamic=dynamic) for s in (0.1, 0.2)]
-model = nn.parallel.DistributedDataParallel(nn.Sequential(*blocks))
+net = nn.Sequential(Scaled(0.1), Scaled(0.2))
+for block in net:
+    block.compile(backend="aot_eager")
+model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for _ in range(3):
     optimizer.zero_grad()

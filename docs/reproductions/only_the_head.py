@@ -1,12 +1,19 @@
-import sys
-
 import torch
 from torch import nn
 
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(16, 32), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(self.hidden(x).tanh())
+
+
 torch.distributed.init_process_group("gloo")
-net = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 4))
-for index in (0, 1) if "--fix" in sys.argv else (1,):
-    net[index] = torch.compile(net[index], backend="aot_eager")
+net = Net()
+net.head.compile(backend="aot_eager")
 model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):

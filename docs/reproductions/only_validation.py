@@ -1,16 +1,24 @@
-import sys
-
 import torch
 from torch import nn
 
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(16, 32), nn.Linear(32, 4)
+
+    def forward(self, x):
+        return self.head(self.hidden(x).tanh())
+
+
 torch.distributed.init_process_group("gloo")
-net = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 1))
+net = Net()
 compiled = torch.compile(net, backend="aot_eager")
-model = nn.parallel.DistributedDataParallel(compiled if "--fix" in sys.argv else net)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):
     with torch.no_grad():
         print("validation", compiled(torch.ones(8, 16)).mean().item())
+    optimizer.zero_grad()
     model(torch.randn(8, 16)).square().mean().backward()
     optimizer.step()
-    optimizer.zero_grad()

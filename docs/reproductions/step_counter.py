@@ -1,5 +1,3 @@
-import sys
-
 import torch
 from torch import nn
 
@@ -12,8 +10,9 @@ class WarmUp(nn.Linear):
 
 torch.distributed.init_process_group("gloo")
 net = WarmUp(16, 4)
-net.seen = torch.tensor(0) if "--fix" in sys.argv else 0
-model = nn.parallel.DistributedDataParallel(torch.compile(net, backend="aot_eager"))
+net.seen = 0
+net.compile(backend="aot_eager")
+model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(100):
     optimizer.zero_grad()
