@@ -5,12 +5,11 @@ watch: [examples, notebooks, results]
 exclude_docs: __pycache__/
 
 nav:
-  - Home: index.md
-  - getting-started.md
-  - gpu.md
-  - Check your script: notebooks/integrations/your_script.ipynb
-  - Where to compile it: advise.md
-  - troubleshooting.md
+  - Where does torch.compile go?: index.md
+  - Start here:
+      - How compile meets distributed training: primer.md
+      - getting-started.md
+      - glossary.md
   - DDP:
       - Which order: notebooks/ddp/ddp.ipynb
       - DDPOptimizer: notebooks/ddp/ddp_optimizer.ipynb
@@ -19,7 +18,7 @@ nav:
       - A real model: notebooks/ddp/real_models.ipynb
       - CUDA graphs: notebooks/gpu/cuda_graphs.ipynb
   - FSDP:
-      - FSDP2: notebooks/fsdp/fsdp2.ipynb
+      - FSDP2 and HSDP: notebooks/fsdp/fsdp2.ipynb
       - FSDP1: notebooks/fsdp/fsdp1.ipynb
       - Checkpoints: notebooks/fsdp/checkpoints.ipynb
       - Sharding inside the graph: notebooks/parallel/in_graph.ipynb
@@ -32,10 +31,7 @@ nav:
       - Context parallel: notebooks/parallel/context_parallel.ipynb
       - Expert parallel: notebooks/parallel/expert_parallel.ipynb
       - LoRA: notebooks/parallel/lora.ipynb
-  - Compile time:
-      - Start-up: notebooks/speed/startup.ipynb
-      - Recompiles: notebooks/speed/recompiles.ipynb
-  - Integrations:
+  - Launchers and frameworks:
       - torchrun: notebooks/integrations/torchrun.ipynb
       - Lightning: notebooks/integrations/lightning.ipynb
       - Fabric: notebooks/integrations/fabric.ipynb
@@ -45,52 +41,59 @@ nav:
       - DeepSpeed: notebooks/integrations/deepspeed.ipynb
       - Megatron: notebooks/integrations/megatron.ipynb
       - XLA: notebooks/integrations/xla.ipynb
+  - Speed:
+      - Start-up time: notebooks/speed/startup.ipynb
+      - Recompiles: notebooks/speed/recompiles.ipynb
+      - Tuning: speed.md
+  - Tools for your own job:
+      - check-your-script.md
+      - Find where to compile: advise.md
+      - Check from Python and pytest: notebooks/integrations/your_script.ipynb
+      - troubleshooting.md
+      - gpu.md
+      - sweeps.md
   - Evidence:
-      - check-evidence.md
-      - accuracy.md
-      - speed.md
       - versions.md
+      - accuracy.md
+      - check-evidence.md
   - Reference:
       - check.md
       - sandbox.md
-      - jobs.md
-      - sweeps.md
       - parity.md
       - results.md
+  - Contributing:
+      - adding-a-recipe.md
       - architecture.md
       - launcher.md
-      - adding-a-recipe.md
 
 theme:
   name: material
+  custom_dir: tools/theme
   font: false
-  features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
+  logo: assets/logo.svg
+  favicon: assets/logo.svg
+  features:
+    [content.code.copy, navigation.sections, navigation.footer, search.highlight, toc.integrate]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
-      primary: blue grey
+      primary: custom
+      accent: custom
       toggle: { icon: material/weather-night, name: Switch to the dark theme }
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-      primary: blue grey
+      primary: custom
+      accent: custom
       toggle: { icon: material/weather-sunny, name: Switch to the light theme }
 
-extra_css: [assets/site.css]
-extra_javascript: [assets/search.js]
+extra_css: [assets/site.css, assets/badges.css]
+extra_javascript: [assets/search.js, assets/page.js]
 hooks: [tools/site_hooks.py]
 
 plugins:
   - search:
       separator: '[\W_]+' # So that orig_mod finds module._orig_mod.weight.
-  - mkdocs-jupyter:
-      include: ["*.ipynb"]
-      include_source: true
-      execute: false
-      ignore_h1_titles: true
-      cache: false
-      no_prompt: true
-      remove_tag_config:
-        remove_cell_tags: [verdict] # They repeat the report above them, for nbval.
+      pipeline: [trimmer] # The default drops common words, such as the "not" of not_compiled.
 
 markdown_extensions:
   - admonition
@@ -98,7 +101,7 @@ markdown_extensions:
   - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: { permalink: true }
+  - toc: { permalink: true, toc_depth: 3 }
 
 validation:
   omitted_files: warn

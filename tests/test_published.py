@@ -13,48 +13,63 @@ from compile_cookbook import Result
 from compile_cookbook.commands.sweep.folder import Finished, Folder
 from compile_cookbook.core.stacks import STACKS
 from compile_cookbook.workloads import MODELS, resolve
-from labels import LABELS
-from markup import badge
+from evidence import evidence
+from labels import labels
+from markup import badge, badge_of
+from provenance import on_several_gpus
 
 
-@pytest.mark.parametrize("stack", STACKS, ids=lambda stack: stack.recipe)
+@pytest.mark.parametrize("stack", STACKS, ids=lambda stack: stack.title)
 def test_every_recommendation_has_a_passing_result(stack):
     sweep = published.load("recipes", "xla")
     found = sweep.find(recipe=stack.recipe, name=stack.check)
-    assert found and (found["recommended"], found["verdict"]) == (True, "pass")
-    assert found["checkpoint_loads"] is True
+    assert 'class="badge use"' in badge_of(found) and found["checkpoint_loads"] is True
     for name in stack.others:
         other = sweep.find(recipe=stack.recipe, name=name)
         assert other["verdict"] != "pass" or other["checkpoint_loads"] is not None
-        assert name in LABELS[stack.recipe]
+        assert name in labels(stack.recipe)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "name", "words"),
+    ("recipe", "name", "kind", "words"),
     [
-        ("ddp", "compile_then_wrap", "The checkpoint's keys do not fit the plain model."),
-        ("ddp", "wrap_then_compile", "graph break"),
-        ("ddp", "per_block", "Only 91% of the parameters"),
-        ("tensor_parallel", "parallelized_the_wrapper", "Nothing is sharded"),
-        ("tensor_parallel", "compile_then_parallelize", "No cost was seen."),
+        ("ddp", "compile_then_wrap", "warning", "Its checkpoint does not restore"),
+        ("ddp", "wrap_then_compile", "works", "graph breaks"),
+        ("ddp", "per_block", "works", "91% of the model"),
+        ("tensor_parallel", "parallelized_the_wrapper", "warning", "Nothing is sharded"),
+        ("tensor_parallel", "compile_then_parallelize", "use", "no graph break"),
+        ("lora", "wrap_then_lora", "warning", "Its checkpoint does not restore"),
+        ("lora", "blocks_replaced_plain_keys", "warning", "Its checkpoint does not restore"),
     ],
 )
-def test_what_another_order_costs(recipe, name, words):
-    (stack,) = (stack for stack in STACKS if stack.recipe == recipe)
-    found = (published.load("recipes").find(recipe=recipe, name=n) for n in (name, stack.check))
-    assert words in front_table.cost(*found)
+def test_what_another_order_costs_and_how_it_looks(recipe, name, kind, words):
+    assert words in published.load("recipes").find(recipe=recipe, name=name)["cost"]
+    for sweep in (published.load("recipes"), published.releases()["2.14.1"]):
+        assert f'class="badge {kind}"' in badge_of(sweep.find(recipe=recipe, name=name))
 
 
 def test_the_versions_page_has_words_for_every_row():
     for sweep in published.releases().values():
-        assert [r["name"] for r in sweep.results if r["name"] not in LABELS[r["recipe"]]] == []
+        assert [r["name"] for r in sweep.results if r["name"] not in labels(r["recipe"])] == []
     assert "class 'torch" not in tables.versions(published.SWEEPS)
+
+
+def test_a_page_says_on_which_release_its_recipe_fails():
+    assert "The recipe **fails on 2.13.0**." in evidence("fsdp_tp")
+    assert "The recipe **fails" not in evidence("ddp")
+    assert "not run anywhere" in evidence("accelerate")
+
+
+def test_the_front_pages_say_what_has_run_on_several_gpus(root):
+    has_run = any(map(on_several_gpus, published.on_gpus().results))
+    for page in ("README.md", "docs/index.md"):
+        assert ("Multi-GPU has never been run" in (root / page).read_text()[:600]) != has_run
 
 
 def test_a_clone_has_the_current_tables():
     stored = {page.name: page.read_text() for page in tables.pages()}
     assert "<!-- table: orders_in_brief -->" in stored["README.md"]
-    assert "<!-- table: targets -->" in stored["speed.md"]
+    assert "<!-- table: speed_by_model -->" in stored["speed.md"]
     stale = [name for name, text in stored.items() if tables.fill(text) != text]
     assert stale == [], "Run tools/tables.py."
 
@@ -105,8 +120,9 @@ def test_a_verdict_that_changes_between_releases_is_highlighted(tmp_path):
     rewrite(tmp_path, "recipes", "torch-2.9.0", lambda result: None)
     rewrite(tmp_path, "recipes", "torch-2.10.0", change)
     page = tables.versions(tmp_path)
-    assert page.count("<mark>") == 1 and f"{badge('pass')} | <mark>{badge('timeout')}" in page
-    assert front_table.orders(tmp_path).count("breaks on torch 2.10.0") == 1
+    assert page.count("<mark>") == 1
+    assert f"{badge('use', 'pass')} | <mark>{badge('fails', 'timeout')}" in page
+    assert front_table.orders(tmp_path).count("fails on torch 2.10.0") == 1
 
 
 def test_a_check_that_a_release_did_not_run_is_no_change(tmp_path):

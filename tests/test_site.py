@@ -14,10 +14,13 @@ from bs4 import BeautifulSoup
 from torch import nn
 
 import browser
+import front_table
 from compile_cookbook.check import faults
 from compile_cookbook.commands.recipes import all_recipes
 from compile_cookbook.core.stacks import STACKS
-from snippets import EXAMPLES, snippet
+from labels import labels
+from page_layout import TERMS
+from snippets import example
 
 
 def build(directory, out):
@@ -52,26 +55,45 @@ def test_pages_load_nothing_from_outside_and_every_local_link_exists(site):
 def test_a_recipe_page(recipe, site):
     folder = site / "notebooks" / recipe.path.parent.name / recipe.name
     page = read(folder / "index.html")
-    where = "XLA CPU devices" if recipe.name == "xla" else "on cpu over gloo"
-    assert where in page.select_one(".provenance").text
-    assert "torch 2." in page.select_one(".provenance").text
-    downloads = {(folder / link["href"]).read_bytes() for link in page.select("a[download]")}
-    assert downloads == {recipe.path.read_bytes(), (EXAMPLES / f"{recipe.name}.py").read_bytes()}
-    answer = page.select_one(".answer")
-    assert not answer.find_all_previous(["h2", "details"])
-    assert answer.select("svg") or "unsupported" in answer.text
-    assert "world_size = " in page.select_one("details.set-up:not([open])").text
-    cells = page.select("details.set-up ~ .highlight")
-    assert cells and not [c for c in cells if c.text.startswith(("import ", "from "))]
-    assert "NBVAL" not in page.text
+    article = page.select_one("article")
+    downloads = {(folder / link["href"]).read_bytes() for link in article.select("a[download]")}
+    wanted = {recipe.path.read_bytes(), example(recipe.name).read_bytes()}
+    assert wanted <= downloads
+    evidence, summary = article.select_one(".evidence"), article.select_one(".cookbook-summary")
+    assert "Ran on" in evidence.text and not evidence.find_previous("h2")
+    assert not summary.find_parent("details") and summary.find_next("h2")["id"] == "why"
+    for link in summary.select("a"):
+        assert article.select(f'details.run [id="{link["href"][1:]}"]'), link
+    assert len(summary.select("a")) == len(labels(recipe.name))
+    pictures = article.select(".cookbook-pictures")
+    assert not pictures or not pictures[0].find_previous("h2")
+    checks = article.select(".cookbook-report:has(.cookbook-checklist)")
+    assert checks and all(card.find_parent("details", open=False) for card in checks)
+    assert all(trap.select_one(".highlight :is(.gi, .gd)") for trap in article.select(".trap"))
+    assert "world_size = " in article.select_one("details.set-up:not([open])").text
+    assert f"run {recipe.name}" in article.text or "scripts/xla run" in article.text
 
 
-def test_the_front_page_shows_each_scripts_code_and_offers_the_package(site):
-    shown = [block.text for block in read(site / "index.html").select(".orders pre")]
-    assert shown == [snippet(stack.recipe) for stack in STACKS]
+def test_the_front_page_shows_each_stacks_code(site):
+    page = read(site / "index.html")
+    shown = [block.text.strip() for block in page.select(".stack pre")]
+    assert shown == [front_table.code(stack).strip() for stack in STACKS]
+    assert len(page.select(".picker a")) == len(STACKS)
+    for first in (".evidence", ".cookbook-pictures svg"):
+        assert not page.select_one(first).find_previous("h2")
+
+
+def test_every_page_offers_the_package(site):
     (wheel,) = site.glob("*.whl")
-    assert "compile_cookbook/examples/ddp.py" in zipfile.ZipFile(wheel).namelist()
-    assert read(site / "index.html").select(f'a[href="{wheel.name}"]')
+    assert "compile_cookbook/examples/train_ddp.py" in zipfile.ZipFile(wheel).namelist()
+    for path in site.rglob("index.html"):
+        assert (path.parent / read(path).select_one("#wheel")["href"]).samefile(wheel)
+
+
+def test_a_term_links_to_the_glossary_where_a_page_first_uses_it(site):
+    assert all(read(site / "glossary/index.html").find(id=anchor) for anchor in TERMS)
+    links = read(site / "notebooks/ddp/ddp/index.html").select('a.term[href$="#dynamo"]')
+    assert [link.text for link in links] == ["Dynamo"]
 
 
 def test_a_reports_pointer_to_troubleshooting_is_a_link(site):
@@ -90,8 +112,8 @@ def test_a_broken_link_in_a_notebook_fails_the_build(root, tmp_path):
     notebook.write_text(text)
     done = build(tmp_path, tmp_path / "site")
     assert done.returncode != 0
-    assert "gone.md, which is not a page" in done.stderr
-    assert "#gone, which has no such heading" in done.stderr
+    assert "gone.md', but the target" in done.stderr
+    assert "does not contain an anchor '#gone'" in done.stderr
 
 
 def test_every_known_fault_has_its_troubleshooting_entry(site):
@@ -130,6 +152,8 @@ PASTED = {
     "AttributeError: 'float' object has no attribute 'meta'": "#float-object-has-no-attribute-meta",
     "aten._foreach_add_.List: got mixed torch.Tensor and DTensor": "#got-mixed-torchtensor-and",
     "Mutating a variable from outside the scope of this HOP": "troubleshooting/#mutating",
+    "not_compiled": "results/#not_compiled",
+    "loss differs from eager": "troubleshooting/#the-loss-differs-from-eager",
 }
 SEARCH = """
 const found = [];
@@ -153,12 +177,54 @@ def test_search_finds_an_error_as_it_is_pasted(site):
         assert any(entry in re.sub(r"\?h=[^#]*", "", link) for link in links), (query, links)
 
 
+PASTE = """
+const page = await visit("/?q=x");
+const count = page.querySelector(".md-search-result__meta");
+while (!/\\d|No matching/.test(count.innerText)) await pause();
+const field = page.querySelector(".md-search__input");
+field.value = input;
+field.dispatchEvent(new Event("input"));  // A paste by mouse sends this, and no key.
+for (let tries = 0; tries < 200; tries++) {
+  if (page.querySelector(".md-search-result__link[href*=orig_mod]")) return true;
+  await pause();
+}
+return false;
+"""
+
+
+@pytest.mark.slow
+@in_a_browser
+def test_search_starts_on_a_paste_with_no_key(site):
+    assert browser.evaluate(site, PASTE, "orig_mod") is True
+
+
+SIDEWAYS = """
+frame.style.width = "1280px";
+const found = [];
+for (const url of input) {
+  const page = await visit(url);
+  for (const details of page.querySelectorAll("article details")) details.open = true;
+  for (const box of page.querySelectorAll("html, article .highlight pre > code")) {
+    if (box.scrollWidth - box.clientWidth > 1) found.push([url, box.innerText.slice(0, 60)]);
+  }
+}
+return found;
+"""
+
+
+@pytest.mark.slow
+@in_a_browser
+def test_on_a_laptop_no_code_scrolls_sideways(site):
+    pages = [f"/{path.relative_to(site)}" for path in site.rglob("index.html")]
+    assert browser.evaluate(site, SIDEWAYS, pages) == []
+
+
 CLIPPED = """
 const found = [];
 for (const url of input) {
   const page = await visit(url);
   for (const details of page.querySelectorAll("article details")) details.open = true;
-  for (const box of page.querySelectorAll("html, article table, .orders pre > code")) {
+  for (const box of page.querySelectorAll("html, article table")) {
     const over = [box.scrollWidth - box.clientWidth, box.getBoundingClientRect().right - 375];
     if (Math.max(...over) > 1) found.push([url, box.innerText.slice(0, 60)]);
   }

@@ -1,38 +1,18 @@
 """The order to use for each stack: in full on the front page, and in brief in the README."""
 
+import re
 from pathlib import Path
-from typing import Any
 
-from compile_cookbook.commands import recipes
+import nbformat
+
+import notebook_page
+from compile_cookbook.commands import cells, recipes
 from compile_cookbook.core.stacks import GROUPS, Page
 from labels import label
-from markup import badge, link, table
+from markup import badge, badge_of, link, table, text
 from provenance import gpu_statement, on_several_gpus, ran_on
 from published import Sweep, load, on_gpus, releases
-from snippets import snippet
-
-Digest = dict[str, Any]
-_FAILURES = {
-    "error": "Raises an error.",
-    "timeout": "Hangs.",
-    "mismatch": "Trains with wrong numbers, and raises nothing.",
-    "not_compiled": "Trains correctly, but nothing is compiled and nothing says so.",
-}
-
-
-def cost(other: Digest, recipe: Digest) -> str:
-    """What an order loses against the recommended one, as far as their runs show."""
-    if other["verdict"] != "pass":
-        return _FAILURES.get(other["verdict"], "Could not be judged.")
-    breaks, share = other["breaks"] - recipe["breaks"], other["compiled_share"]
-    costs = {
-        "nothing is sharded": other["held_share"] > max(0.99, recipe["held_share"]),
-        "the checkpoint's keys do not fit the plain model": other["checkpoint_loads"] is False,
-        f"adds {breaks} graph break{'s' * (breaks > 1)}": breaks > 0,
-        f"only {share:.0%} of the parameters run compiled": share < recipe["compiled_share"] - 0.02,
-    }
-    found = [words for words, applies in costs.items() if applies]
-    return f"{'; '.join(found).capitalize()}." if found else "No cost was seen."
+from snippets import example, snippet
 
 
 def _broken_on(stack: Page, directory: Path) -> list[str]:
@@ -43,73 +23,92 @@ def _broken_on(stack: Page, directory: Path) -> list[str]:
     return [release for release, one in found.items() if one and one["verdict"] != "pass"]
 
 
+def _order(stack: Page) -> str:
+    return stack.order or recipes.find(stack.recipe).title.partition(": ")[2]
+
+
+def code(stack: Page) -> str:
+    """Return the code to copy. A stack that has only a section of a page has its code there."""
+    if not stack.section:
+        return snippet(stack.recipe)
+    prose = "\n".join(map(cells.source, cells.read(recipes.find(stack.recipe).path)))
+    section = prose.partition(f"## {stack.section}\n")[2]
+    return re.findall(r"```python\n(.*?)```", section, re.DOTALL)[0]
+
+
 def _badges(stack: Page, name: str, cpu: Sweep, gpu: Sweep) -> str:
     on_cpu, on_gpu = (sweep.find(recipe=stack.recipe, name=name) for sweep in (cpu, gpu))
-    shown = [badge(on_cpu["verdict"] if on_cpu else "not run")]
-    shown += [badge("wrong keys")] if on_cpu and on_cpu["checkpoint_loads"] is False else []
+    shown = [badge_of(on_cpu)]
     if on_gpu:
-        shown.append(badge(on_gpu["verdict"], "GPUs: " if on_several_gpus(on_gpu) else "1 GPU: "))
+        shown.append(badge_of(on_gpu, "GPUs: " if on_several_gpus(on_gpu) else "1 GPU: "))
     return " ".join(shown)
 
 
+def _link(title: str, stack: Page) -> str:
+    return link(title, stack.recipe, stack.section.lower())
+
+
 def _row(stack: Page, cpu: Sweep, gpu: Sweep, directory: Path) -> str:
-    recipe = cpu.find(recipe=stack.recipe, name=stack.check)
-    heading = f"**{link(stack.title, stack.recipe)}**{{ #row-{stack.recipe} }} "
-    heading += _badges(stack, stack.check, cpu, gpu)
-    for release in _broken_on(stack, directory):
-        heading += f" [{badge('breaks', after=f' on torch {release}')}](versions.md#what-changed)"
-    others = []
-    for name in stack.others:
-        other = cpu.find(recipe=stack.recipe, name=name)
-        words = cost(other, recipe) if other and recipe else ""
-        others.append(f"- {label(stack.recipe, name)}<br>{_badges(stack, name, cpu, gpu)} {words}")
-    script = f"[{stack.recipe}.py](examples/{stack.recipe}.py){{ download }}"
-    cells = [
-        f"{heading}\n\n```python\n{snippet(stack.recipe)}```\n\nThe whole script: {script}",
-        "\n".join(others),
+    badges = [_badges(stack, stack.check, cpu, gpu)]
+    badges += [badge("fails", f"fails on torch {one}") for one in _broken_on(stack, directory)]
+    others = [
+        [label(stack.recipe, name), _badges(stack, name, cpu, gpu), text(found["cost"])]
+        for name in stack.others
+        if (found := cpu.find(recipe=stack.recipe, name=name))
     ]
-    return "".join(f'<td markdown="block">\n\n{cell}\n\n</td>\n' for cell in cells)
+    script = example(stack.recipe).name
+    download = "" if stack.section else f", or download [`{script}`](examples/{script})"
+    parts = [
+        f'<details class="stack" id="row-{stack.section.lower() or stack.recipe}" markdown="1">',
+        f'<summary markdown="span">**{stack.title}** <span class="order">{_order(stack)}</span> '
+        f'<span class="badges">{" ".join(badges)}</span></summary>',
+        f"```python\n{code(stack)}```",
+        f"{_link('Read why, and what the traps are', stack)}{download}.",
+        table(["Other order", "Result", "What the run showed"], others) if others else "",
+        "</details>",
+    ]
+    return "\n\n".join(parts)
 
 
-def _sources(directory: Path) -> str:
+def sources(directory: Path) -> str:
     return (
-        f"The CPU verdicts come from {ran_on(load('recipes', directory=directory))}; XLA's from an "
-        f"older torch.\n{gpu_statement(on_gpus(directory))}"
+        f"The CPU verdicts come from {ran_on(load('recipes', directory=directory))}, except that "
+        f"XLA's come from an older torch.\n{gpu_statement(on_gpus(directory))}"
     )
 
 
-def _group(stacks: list[Page], directory: Path) -> str:
-    cpu, gpu = load("recipes", "xla", directory=directory), on_gpus(directory)
-    rows = "".join(
-        f'<tr markdown="block">\n{_row(stack, cpu, gpu, directory)}</tr>\n' for stack in stacks
+def picker(directory: Path) -> str:
+    """A link to each stack's page."""
+    lines = (
+        f"- **{title}** {' '.join(_link(stack.title, stack) for stack in stacks)}"
+        for title, stacks in GROUPS.items()
     )
-    return (
-        '<table class="orders" markdown="block">\n'
-        "<thead><tr><th>The order to use</th><th>What the other orders cost</th></tr></thead>\n"
-        f'<tbody markdown="block">\n{rows}</tbody>\n</table>'
-    )
+    return '<div class="picker" markdown="1">\n\n' + "\n".join(lines) + "\n\n</div>"
+
+
+def picture(recipe: str) -> str:
+    """The picture that a page leads with, as that page's last run drew it."""
+    cell = notebook_page.first_picture(nbformat.read(recipes.find(recipe).path, as_version=4).cells)
+    assert cell is not None
+    return notebook_page.outputs(cell).replace("\n", " ")
 
 
 def orders(directory: Path) -> str:
-    """An index of the rows, and then a table for each group."""
-    index = (
-        f"- **{title}:** {', '.join(f'[{s.title}](#row-{s.recipe})' for s in stacks)}"
-        for title, stacks in GROUPS.items()
-    )
-    tables = (f"## {title}\n\n{_group(stacks, directory)}" for title, stacks in GROUPS.items())
-    return "\n\n".join(["\n".join(index), *tables, _sources(directory)])
+    cpu, gpu, parts = load("recipes", "xla", directory=directory), on_gpus(directory), []
+    for title, stacks in GROUPS.items():
+        parts += [f"### {title}", *(_row(stack, cpu, gpu, directory) for stack in stacks)]
+    return "\n\n".join([*parts, sources(directory)])
 
 
 def in_brief(directory: Path) -> str:
     cpu, rows = load("recipes", "xla", directory=directory), []
-    for title, stack in ((title, one) for title, stacks in GROUPS.items() for one in stacks):
-        if stack is GROUPS[title][0]:
-            rows.append([f"**{title}**", "", "", ""])
-        found = cpu.find(recipe=stack.recipe, name=stack.check)
-        verdict = [found["verdict"].replace("_", " ") if found else "not run"]
-        verdict += [f"**breaks on torch {release}**" for release in _broken_on(stack, directory)]
-        order = recipes.find(stack.recipe).title.partition(": ")[2]
-        script = f"[`{stack.recipe}.py`](examples/{stack.recipe}.py)"
-        rows.append([link(stack.title, stack.recipe), order, script, "; ".join(verdict)])
+    for title, stacks in GROUPS.items():
+        rows.append([f"**{title}**", "", "", ""])
+        for stack in stacks:
+            verdict = [re.sub("<.*?>", "", _badges(stack, stack.check, cpu, Sweep([], {})))]
+            verdict += [f"**fails on torch {one}**" for one in _broken_on(stack, directory)]
+            name = example(stack.recipe).name
+            script = "" if stack.section else f"[`{name}`](examples/{name})"
+            rows.append([_link(stack.title, stack), _order(stack), script, "; ".join(verdict)])
     header = ("Stack, and its proof", "The order to use", "Whole script", "Verdict")
-    return f"{table(header, rows)}\n\n{_sources(directory)}"
+    return f"{table(header, rows)}\n\n{sources(directory)}"

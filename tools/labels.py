@@ -1,211 +1,26 @@
-"""Each check that a table shows, in words. Text between backticks is code."""
+"""The words for a page and for each of its checks, as the page's own notebook gives them."""
 
-from compile_cookbook.commands import recipes
+import ast
+from functools import cache
+
+from compile_cookbook.commands import cells, recipes
 from compile_cookbook.core.stacks import STACKS
 
-_TWICE = "A second `torch.compile` around it"
 
-LABELS = {
-    "ddp": {
-        "compile_in_place": "`model.compile()`, then `DDP(model)`",
-        "wrap_then_compile": "`torch.compile(DDP(model))`",
-        "compile_then_wrap": "`DDP(torch.compile(model))`",
-        "per_block": "Compiling each block",
-        "compiled_twice": _TWICE,
-        "bypassed_wrapper": "Calling the module inside DDP",
-        "sequential_wrap_then_compile": "`torch.compile(DDP(model))` on a bare `nn.Sequential`",
-        "sequential_compile_then_wrap": "`DDP(torch.compile(model))` on a bare `nn.Sequential`",
-        "sequential_in_place": "`model.compile()` on a bare `nn.Sequential`",
-        "fullgraph_outside": "`fullgraph=True` around DDP",
-        "fullgraph_inside": "`fullgraph=True` inside DDP",
-        "checkpoint_keys": "Saving with `get_model_state_dict`",
-    },
-    "fsdp2": {
-        "blocks_then_shard": "Compiling each block, then sharding",
-        "shard_then_compile": "`torch.compile(model)` after sharding",
-        "compile_then_shard": "`torch.compile(model)` before sharding",
-        "fullgraph_per_block": "`fullgraph=True` on each block",
-        "fullgraph_whole_model": "`fullgraph=True` on the whole model",
-        "checkpoint_compile_shard": "Activation checkpointing, compile, then sharding",
-        "shard_checkpoint_compile": "Sharding inside the activation checkpoint",
-        "llama_checkpoint_by_default": "A checkpointed Llama, with Dynamo's defaults",
-        "llama_gradient_checkpointing_by_default": "`gradient_checkpointing_enable()`, with "
-        "Dynamo's defaults",
-        "llama_checkpoint_compile_shard": "A checkpointed Llama, with side effects allowed",
-        "llama_gradient_checkpointing": "`gradient_checkpointing_enable()`, with side effects "
-        "allowed",
-        "llama_compile_checkpoint_shard": "A Llama that is compiled before it is checkpointed",
-        "mixed_precision": "A bf16 `MixedPrecisionPolicy`",
-        "hsdp": "HSDP on a 2×2 mesh",
-        "uneven_shards_and_clipping": "Uneven shards, with gradient clipping",
-        "meta_device": "Initialising on the meta device",
-        "tied_weights": "Tied weights in one group",
-        "tied_weights_sharded_apart": "Tied weights in two groups",
-        "sequential_in_place": "`block.compile()` on a bare `nn.Sequential`",
-        "sequential_replaced": "`torch.compile(block)` on a bare `nn.Sequential`",
-    },
-    "fsdp1": {
-        "blocks_then_wrap": "Compiling each block, then wrapping",
-        "wrap_then_compile": "`torch.compile(FSDP(model))`",
-        "compile_then_wrap": "`FSDP(torch.compile(model))`",
-        "without_use_orig_params": "Leaving out `use_orig_params=True`",
-        "without_use_orig_params_fullgraph": "`fullgraph=True` without `use_orig_params=True`",
-    },
-    "tensor_parallel": {
-        "parallelize_then_compile": "`parallelize_module`, then `model.compile()`",
-        "compile_then_parallelize": "`model.compile()` first",
-        "parallelize_then_torch_compile": "`torch.compile(model)` last",
-        "per_block": "Compiling each block",
-        "sequence_parallel": "Sequence parallel",
-        "loss_parallel": "Loss parallel",
-        "collectives": "A backend that counts collectives",
-        "collectives_sequence_parallel": "A backend that counts collectives, sequence parallel",
-        "parallelized_the_wrapper": "`torch.compile(model)` first",
-        "one_optimizer_group": "DTensors and plain tensors in one optimizer group",
-        "unused_dtensor_output": "A DTensor output that the loss ignores",
-        "unused_output_detached": "That output, detached",
-    },
-    "ddp_tp": {
-        "replicate_tp": "Compiling each block, then replicating with `fully_shard`",
-        "compile_last": "`torch.compile(model)` last",
-        "compile_first": "`model.compile()` first",
-        "classic_without_compile": "`DDP(model, device_mesh=...)` with no compile",
-        "classic_compile_then_wrap": "`DDP(torch.compile(model), device_mesh=...)`",
-        "classic_per_block": "`DDP` around compiled blocks",
-        "classic_wrap_then_compile": "`torch.compile(DDP(model, device_mesh=...))`",
-        "classic_wrap_then_compile_static": "`torch.compile` around `DDP`, with `dynamic=False`",
-        "classic_restored_too_early": "`DDP`, with its shards put back before the backward pass",
-        "classic_with_hook": "`DDP`, with the page's hook and activation checkpointing",
-        "classic_over_fsdp": "`DDP` around a model that is partly under FSDP2",
-        "sharded_and_replicated": "One block sharded and the rest replicated",
-    },
-    "fsdp_tp": {
-        "tp_checkpoint_compile_shard": "Parallelize, checkpoint, compile, shard",
-        "compile_then_checkpoint": "Compiling each block before it is checkpointed",
-        "compile_last": "`model.compile()` last, with the embedding in the plan",
-        "compile_first": "`model.compile()` first, with the embedding in the plan",
-        "compile_last_blocks_only_plan": "`model.compile()` last, with only blocks in the plan",
-        "shard_before_tp": "Sharding before `parallelize_module`",
-        "checkpoint_before_tp": "Checkpointing before `parallelize_module`",
-    },
-    "in_graph": {
-        "one_graph": "Gathering in `forward`, then `model.compile()`",
-        "bucketed": "Bucketed collectives",
-        "reordered": "Bucketed and reordered collectives",
-        "gathered_again": "Gathering again in the backward pass",
-        "per_block": "Compiling each block",
-        "compile_then_shard": "`torch.compile(model)` first",
-        "fsdp2_per_block": "FSDP2, for comparison",
-        "full_tensor": "Gathering with `full_tensor()`",
-    },
-    "pipeline": {
-        "blocks_1f1b": "Each block, under 1F1B",
-        "blocks_gpipe": "Each block, under GPipe",
-        "blocks_interleaved": "Each block, under interleaved 1F1B",
-        "stage_1f1b": "`stage.compile()`",
-        "wrapped_stage_gpipe": "`torch.compile(stage)`, under GPipe",
-        "stage_interleaved": "`stage.compile()`, under interleaved 1F1B",
-        "compile_then_split": "`model.compile()` before the stages are copied from it",
-        "wrap_then_split": "`torch.compile(model)` before it is split",
-        "with_fsdp2": "With FSDP2, on 4 ranks",
-        "with_fsdp2_and_tp": "With FSDP2 and tensor parallelism, on 8 ranks",
-        "zero_bubble_wrapped_stage": "A zero-bubble schedule with `torch.compile(stage)`",
-        "zero_bubble_blocks": "A zero-bubble schedule with compiled blocks",
-        "zero_bubble_no_donation": "A zero-bubble schedule with `donated_buffer` off",
-        "interleaved_no_donation": "Interleaved 1F1B with `donated_buffer` off",
-        "clip_each_stage": "Clipping each stage by its own norm",
-        "tied_weights_apart": "Weights tied across stages",
-        "tied_weights_added": "Tied weights, with their gradients added up",
-    },
-    "context_parallel": {
-        "all_to_all": "All-to-all around attention, under DDP",
-        "one_graph": "The same with `optimize_ddp` off",
-        "with_fsdp2": "With FSDP2",
-        "with_fsdp2_2x2": "With FSDP2, on two batches",
-        "compile_last": "`torch.compile(DDP(model))`",
-        "c10d_compiled": "`dist.all_to_all_single`, compiled",
-        "c10d_eager": "`dist.all_to_all_single`, whenever it runs eagerly",
-        "local_positions": "Positions that start at 0 on every rank",
-        "is_causal_on_a_shard": "`is_causal=True` on a shard of the queries",
-        "mask_with_offset": "A mask from the queries' real positions",
-        "mean_of_means": "A mean over each rank's own tokens",
-        "padded": "A mean over the group's tokens",
-        "ring_attention": "PyTorch's `context_parallel`",
-    },
-    "expert_parallel": {
-        "fullgraph_blocks": "Each block, with `fullgraph=True`",
-        "default_compile": "Leaving out `fullgraph=True`",
-        "capture_scalar_outputs": "`capture_scalar_outputs` in its place",
-        "whole_model": "`torch.compile(model)`",
-        "no_tokens": "An expert that gets no token",
-        "skip_empty": "Skipping an expert that gets no token",
-        "experts_not_divided": "Leaving out the hook",
-    },
-    "lora": {
-        "ddp": "Adapters, checkpointing, each block, DDP",
-        "fsdp2": "Adapters, checkpointing, each block, FSDP2",
-        "whole_model": "`model.compile()`, with gradient checkpointing",
-        "compile_last": "`torch.compile(DDP(model))`",
-        "blocks_first": "Compiling each block before `get_peft_model`",
-        "compile_then_lora": "`model.compile()` before `get_peft_model`",
-        "wrap_then_lora": "`get_peft_model(torch.compile(model))`",
-        "blocks_replaced": "`torch.compile(block)` in each block's place",
-        "blocks_replaced_plain_keys": "The same, saved through `get_model_state_dict`",
-        "optimizer_first": "The optimizer before `get_peft_model`",
-        "shard_then_lora": "`fully_shard` before `get_peft_model`",
-        "reentrant": "Reentrant checkpointing behind frozen embeddings",
-    },
-    "cuda_graphs": {
-        "reduce_overhead": "CUDA graphs under DDP, with accumulation",
-        "accumulation_into_graph_memory": "Accumulating into a graph's own memory",
-        "no_accumulation": "The ordinary loop, with no accumulation",
-        "kept_output": "Keeping a detached output",
-        "cloned_output": "Keeping a cloned output",
-        "reset_before_destroy": "Tensor parallel, with a reset before the group is destroyed",
-    },
-    "torchrun": {"compiled_twice": _TWICE},
-    "lightning": {
-        "whole_module": "`torch.compile` on the LightningModule",
-        "inner_module": "`self.net = torch.compile(self.net)`",
-        "compiled_twice": _TWICE,
-    },
-    "fabric": {
-        "compile_then_setup": "`fabric.setup(torch.compile(model))`",
-        "sequential": "`fabric.setup(torch.compile(model))` on a bare `nn.Sequential`",
-        "setup_then_compile": "`torch.compile(fabric.setup(model))`",
-    },
-    "accelerate": {
-        "dynamo_plugin": "A `TorchDynamoPlugin`",
-        "compile_then_prepare": "`prepare(torch.compile(model))`",
-        "prepare_then_compile": "`torch.compile(prepare(model))`",
-        "regional": "A plugin with `use_regional_compilation`",
-    },
-    "hf_trainer": {
-        "compiled_by_hand": "`Trainer(torch.compile(model))`",
-        "compile_in_place": "`model.compile()` in place of the argument",
-    },
-    "ray_train": {
-        "prepare_then_compile": "`torch.compile(prepare_model(model))`",
-        "compiled_twice": _TWICE,
-    },
-    "deepspeed": {
-        "compile_first_zero2": "`torch.compile(model)` before `initialize`, under ZeRO 2",
-        "compile_first_zero3": "`torch.compile(model)` before `initialize`, under ZeRO 3",
-        "compile_engine_zero2": "`torch.compile(engine)`",
-    },
-    "megatron": {
-        "default_layers": "Leaving out `disable_grad_reduce=True`",
-        "whole_model": "`torch.compile(model)`",
-    },
-    "xla": {
-        "openxla": '`torch.compile(model, backend="openxla")`',
-        "openxla_per_block": "The `openxla` backend on each block",
-    },
-}
+@cache
+def labels(recipe: str) -> dict[str, str]:
+    """Return each check's label by its name, in the page's order."""
+    return {
+        str(name): ast.literal_eval(keyword.value)
+        for name, call in cells.checks(cells.read(recipes.find(recipe).path))
+        for keyword in call.keywords
+        if keyword.arg == "label"
+    }
 
 
 def label(recipe: str, check: str) -> str:
-    return LABELS.get(recipe, {}).get(check) or check.replace("_", " ").capitalize()
+    """A published sweep may have a check that the page has renamed since."""
+    return labels(recipe).get(check) or check.replace("_", " ").capitalize()
 
 
 def title(recipe: str) -> str:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from compile_cookbook.commands import recipes
+from compile_cookbook.report import standing
 
 
 def text(value: object) -> str:
@@ -16,12 +18,20 @@ def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [names, ["---"] * len(names), *rows])
 
 
-def badge(verdict: str, before: str = "", after: str = "") -> str:
-    """In the colour that a report gives that verdict."""
-    words = text(before + verdict.replace("_", " ") + after)
-    return f'<span class="badge {verdict.replace(" ", "_")}">{words}</span>'
+def badge(kind: str, words: str) -> str:
+    return f'<span class="badge {kind}">{text(words)}</span>'
 
 
-def link(title: str, recipe: str) -> str:
+def badge_of(result: dict[str, Any] | None, before: str = "") -> str:
+    """Return the badge that the result's own card has."""
+    if result is None:
+        return badge("unknown", "not run")
+    found = standing.badge(
+        result["verdict"], len(result["warnings"]), recommended=result["recommended"]
+    )
+    return badge(found.kind, before + found.words)
+
+
+def link(title: str, recipe: str, anchor: str = "") -> str:
     path = recipes.find(recipe).path
-    return f"[{title}](notebooks/{path.parent.name}/{path.name})"
+    return f"[{title}](notebooks/{path.parent.name}/{path.name}{'#' if anchor else ''}{anchor})"

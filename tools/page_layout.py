@@ -1,54 +1,60 @@
-"""Arranging a rendered page for a reader: the answer first, and tables that fit a phone."""
+"""Changes to every rendered page: links to the glossary, and text and tables that fit a phone."""
 
-import copy
+import re
 
-from bs4 import BeautifulSoup, Tag
+from bs4 import BeautifulSoup, NavigableString
 
-SET_UP = "install-and-parameters"  # The heading of the section that is folded away.
+# Where a page first uses one of these, it links to that entry of docs/glossary.md.
+TERMS = {
+    "graph-break": r"[Gg]raph breaks?",
+    "dynamo": r"Dynamo",
+    "aotautograd": r"AOTAutograd",
+    "inductor": r"Inductor",
+    "aot_eager": r"aot_eager",
+    "eager": r"[Ee]ager(?:ly)?",
+    "frame": r"frames?",
+    "guard": r"guards?",
+    "recompile": r"[Rr]ecompiles?",
+    "ddpoptimizer": r"DDPOptimizer",
+    "dtensor": r"DTensors?",
+    "plain-model": r"plain model",
+    "recipe-check": r"recipe checks?",
+    "script-check": r"script checks?",
+}
+_NOT_PROSE = "a, pre, summary, svg, h1, h2, h3, h4, .cell-output, .evidence"
 
 
-def _parse(html: str) -> Tag:
-    return BeautifulSoup(html, "html.parser").select("*")[0]
-
-
-def fold_set_up(soup: BeautifulSoup) -> None:
-    """Put the first section, and the imports that later cells begin with, in one disclosure."""
-    heading = soup.select(f"h2#{SET_UP}")[0]
-    fold = _parse(
-        f'<details class="set-up" id="{SET_UP}"><summary>Install, parameters and imports</summary>'
-        f"</details>"
-    )
-    for element in list(heading.find_next_siblings()):
-        if element.name == "h2":
+def link_terms(soup: BeautifulSoup, glossary_url: str) -> None:
+    for anchor, pattern in TERMS.items():
+        url, term = f"{glossary_url}#{anchor}", re.compile(rf"(?<![\w.-])(?:{pattern})(?![\w-])")
+        for text in soup.find_all(string=term):
+            parent = text.parent
+            assert parent is not None
+            if text.find_parent("a", href=url):
+                break
+            is_other_code = parent.name == "code" and str(text) != "aot_eager"
+            if type(text) is not NavigableString or is_other_code or parent.css.closest(_NOT_PROSE):
+                continue
+            found = term.search(text)
+            assert found is not None
+            link = soup.new_tag("a", href=url, attrs={"class": "term"}, string=found[0])
+            text.replace_with(str(text)[: found.start()], link, str(text)[found.end() :])
             break
-        fold.append(element.extract())
-    fold.extend([imports.extract() for imports in soup.select(".imports")])
-    heading.replace_with(fold)
 
 
-def lead_with_the_figure(soup: BeautifulSoup) -> None:
-    """Repeat the page's main result at its top: its timing if it has one, or its first check."""
-    timing = soup.select_one('.cookbook-report:has(svg[aria-label="Box plots of speed"])')
-    report = timing or soup.select(".cookbook-report")[0]
-    if timing:  # The set-up, the link, the plot and its table.
-        parts = [report.select("div")[0], *report.select("details:first-of-type > *")[:4]]
-    else:  # The verdict, its reason and the plot.
-        parts = [*report.select("div")[:2], *report.select("svg")[:1]]
-    figure = _parse('<div class="cell-output answer" data-search-exclude=""></div>')
-    for part in map(copy.copy, parts):
-        part.name = "div" if part.name == "summary" else part.name
-        figure.append(part)
-    for cell in figure.select("tr > :nth-child(n + 3)"):  # The speeds are enough here.
-        cell.decompose()
-    if timing:
-        soup.select("h1 + p")[0].insert_after(figure)
-    else:
-        soup.select("details.set-up")[0].insert_before(figure)
+def break_code_at_punctuation(soup: BeautifulSoup) -> None:
+    """Let a long piece of inline code wrap after a dot or a bracket, and not inside a name."""
+    for code in soup.select(":not(pre) > code"):
+        if len(code.text) > 20 and not code.find(True):
+            first, *others = re.split(r"(?<=[.(/=,])(?=\w)", code.text)
+            code.string = first
+            for part in others:
+                code.extend([soup.new_tag("wbr"), part])
 
 
 def label_cells(soup: BeautifulSoup) -> None:
     """Give each cell its column's name, so that a row can stand as a list on a narrow screen."""
-    for table in soup.select("table:not(.orders)"):
+    for table in soup.select("table"):
         names = [heading.get_text(" ") for heading in table.select("th")]
         if len(names) < 3:
             continue

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import published
+import refresh
 import tables
 from compile_cookbook import UsageError
 
@@ -20,3 +21,4 @@ if __name__ == "__main__":
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
     tables.update_pages()
+    refresh.update_leads()

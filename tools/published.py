@@ -9,11 +9,15 @@ from typing import Any
 from compile_cookbook import Result, UsageError
 from compile_cookbook.commands.sweep.folder import Folder
 from compile_cookbook.core.formats import migrations
+from compile_cookbook.core.formats.results import WarningKind
 from compile_cookbook.core.formats.serialize import adapter
 from compile_cookbook.core.system.files import write_atomic
+from compile_cookbook.report import standing
 from compile_cookbook.report.result import Timing
 
 SWEEPS = Path(__file__).parents[1] / "results" / "sweeps"
+Digest = dict[str, Any]
+_DIVIDING_PAGES = ("tensor_parallel", "ddp_tp", "fsdp_tp", "pipeline", "megatron")
 _KEPT = (
     *("name", "recipe", "recommended", "verdict", "reason", "world_size", "backend"),
     *(
@@ -40,6 +44,8 @@ def _digest(result: Result) -> dict[str, Any]:
         "held_share": round(result.held_share, 2),
         "checkpoint": next((facts.checkpoint for facts in first), ""),
         "checkpoint_loads": next((facts.checkpoint_loads for facts in first), None),
+        "warnings": standing.warning_kinds(result),
+        "cost": standing.cost(result),
     }
 
 
@@ -68,7 +74,7 @@ def store(name: str, folder: Path, directory: Path = SWEEPS) -> Path:
         raise UsageError(f"{folder} holds no result, so there is nothing to publish.")
     problems = {cell.label: cell.problem for cell in cells if cell.problem}
     timings = [timing for cell in cells for timing in cell.timings(folder)]
-    if name.startswith("torch-"):  # A release keeps the pages that this sweep did not run.
+    if name.startswith(("torch-", "recipes")):  # These keep the pages that this sweep did not run.
         earlier, ran = load(name, directory=directory), {cell.recipe for cell in cells}
         results = [result for result in earlier.results if result["recipe"] not in ran] + results
         problems |= {k: v for k, v in earlier.problems.items() if k.split()[0] not in ran}
@@ -96,12 +102,18 @@ class Sweep:
 
 
 def _upgraded(digest: dict[str, Any]) -> dict[str, Any]:
-    """A sweep that the first release published has sentences and no kinds."""
+    """A sweep that an earlier release published has sentences, and no kinds or warnings."""
+    loads = digest.get("checkpoint_loads", migrations.checkpoint_loads(digest["checkpoint"]))
+    warnings = [WarningKind.CHECKPOINT_DOES_NOT_LOAD] if loads is False else []
+    is_divided = digest["recipe"] in _DIVIDING_PAGES and digest["world_size"] > 1
+    if is_divided and digest.get("held_share") == 1:
+        warnings.append(WarningKind.NOTHING_SHARDED)
     return {
-        **{"breaks": 0, "compiled_share": 1.0, "held_share": 0.0},  # These then show no cost.
+        "cost": "",
+        "warnings": warnings,
         "mode": "default",
         "note_kinds": migrations.note_kinds(digest["notes"]),
-        "checkpoint_loads": migrations.checkpoint_loads(digest["checkpoint"]),
+        "checkpoint_loads": loads,
         **digest,
     }
 

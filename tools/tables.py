@@ -13,7 +13,7 @@ import startup_tables
 from compile_cookbook.core.formats.results import Note
 from compile_cookbook.core.system.files import write_atomic
 from labels import label, title
-from markup import badge, link, table, text
+from markup import badge_of, link, table, text
 from provenance import gpu_statement, ran_on
 from published import SWEEPS, Sweep, load, on_gpus
 from version_table import versions
@@ -29,12 +29,6 @@ _CONFIGURATIONS = [
 ]
 
 
-def _verdict(result: Found) -> str:
-    if result is None:
-        return "not run"
-    return badge(result["verdict"])
-
-
 def gpu_runs(directory: Path) -> str:
     """Every check that has a verdict from a GPU."""
     gpu = on_gpus(directory)
@@ -43,7 +37,7 @@ def gpu_runs(directory: Path) -> str:
             f"{link(title(r['recipe']), r['recipe'])}: {label(r['recipe'], r['name'])}",
             f"{r['world_size']} over {r['dist_backend']}",
             text(", ".join(r[key] for key in ("model", "backend", "mode", "precision"))),
-            badge(r["verdict"]) + " (a variant or trap)" * (not r["recommended"]),
+            badge_of(r),
         )
         for r in gpu.results
     ]
@@ -65,7 +59,7 @@ def _accuracy(sweep: Sweep) -> str:
             return "not run"
         pieces = f", {result['pieces']} pieces" if result["pieces"] > 1 else ""
         unique = ", **only with DDPOptimizer**" if _only_with_the_split(result, sweep) else ""
-        return _verdict(result) + pieces + unique
+        return badge_of(result) + pieces + unique
 
     kinds = {"pass": "Pass", "error": "Fail to run", "timeout": "Fail to run"}
     kinds["mismatch"] = "Fail accuracy"
@@ -104,8 +98,9 @@ def _accuracy(sweep: Sweep) -> str:
         table(["Backend, `optimize_ddp`", *columns], counts),
         table(["Model", *names], by_model),
         "\n".join(causes),
-        f"These passed with the wider tolerance for a ReLU's kink: {', '.join(wider)}."
-        * bool(wider),
+        f"These passed with [the wider tolerance for a ReLU](parity.md): {', '.join(wider)}."
+        if wider
+        else "",
         "\n".join(f"- {text(size)}" for size in sizes),
     ]
     return "\n\n".join(filter(None, parts))
@@ -122,12 +117,14 @@ def accuracy(directory: Path) -> str:
 
 
 _TABLES: dict[str, Callable[[Path], str]] = {
+    "picker": front_table.picker,
     "orders": front_table.orders,
     "orders_in_brief": front_table.in_brief,
     "gpu_runs": gpu_runs,
     "accuracy": accuracy,
     "versions": versions,
-    "targets": speed_tables.targets,
+    "speed_chart": speed_tables.speed_chart,
+    "speed_by_model": speed_tables.speed_by_model,
     "causes": speed_tables.causes,
     "tuning": speed_tables.tuning,
     "startup": startup_tables.startup,
@@ -142,6 +139,8 @@ def fill(markdown: str, directory: Path = SWEEPS) -> str:
     """Put each table between its marker and `<!-- end -->`, in place of what stood there."""
 
     def content(name: str) -> str:
+        if name.startswith("picture_"):
+            return front_table.picture(name.removeprefix("picture_"))
         return _TABLES[name](directory) if name in _TABLES else reproductions.shown(name)
 
     return re.sub(
@@ -153,9 +152,10 @@ def fill(markdown: str, directory: Path = SWEEPS) -> str:
 
 
 def pages() -> list[Path]:
-    """All but the site's front page, whose cards need its styles. A clone has the README."""
+    """All but the two whose pictures and badges need the site. A clone has the README."""
     root = Path(__file__).parents[1]
-    return [root / "README.md", *sorted(set(root.glob("docs/*.md")) - {root / "docs/index.md"})]
+    filled_by_the_site = {root / "docs/index.md", root / "docs/primer.md"}
+    return [root / "README.md", *sorted(set(root.glob("docs/*.md")) - filled_by_the_site)]
 
 
 def update_pages() -> None:

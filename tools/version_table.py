@@ -4,10 +4,8 @@ import re
 from pathlib import Path
 
 from labels import label, title
-from markup import badge, link, table, text
-from published import releases
-
-_NOT_RUN = "not run"
+from markup import badge_of, link, table, text
+from published import Digest, releases
 
 
 def _without_lists(reason: str) -> str:
@@ -15,14 +13,18 @@ def _without_lists(reason: str) -> str:
     return re.sub(r"(, got types)?:? \[<class .*", ".", reason, flags=re.DOTALL)
 
 
-def _marked(verdicts: list[str]) -> list[str]:
-    """Highlights each verdict that differs from that of the last release which ran the check."""
+def _marked(row: list[Digest | None]) -> list[str]:
+    """Highlight each result that differs from that of the last release which ran the check."""
     cells, last = [], None
-    for verdict in verdicts:
-        differs = verdict != _NOT_RUN and last not in (None, verdict)
-        cells.append(f"<mark>{badge(verdict)}</mark>" if differs else badge(verdict))
-        last = last if verdict == _NOT_RUN else verdict
+    for result in row:
+        differs = result is not None and last is not None and _outcome(last) != _outcome(result)
+        cells.append(f"<mark>{badge_of(result)}</mark>" if differs else badge_of(result))
+        last = result or last
     return cells
+
+
+def _outcome(result: Digest) -> tuple[str, bool]:
+    return result["verdict"], result["verdict"] == "pass" and bool(result["warnings"])
 
 
 def versions(directory: Path) -> str:
@@ -31,21 +33,16 @@ def versions(directory: Path) -> str:
     newest_first = (r for sweep in reversed(sweeps.values()) for r in sweep.results)
     for recipe, name in dict.fromkeys((r["recipe"], r["name"]) for r in newest_first):
         row = {release: sweep.find(recipe=recipe, name=name) for release, sweep in sweeps.items()}
-        verdicts = [result["verdict"] if result else _NOT_RUN for result in row.values()]
-        advised = " (recommended)" * any(r and r["recommended"] for r in row.values())
+        ran = {release: result for release, result in row.items() if result}
         words = f"{link(title(recipe), recipe)}: {label(recipe, name)}"
-        if len(set(verdicts)) == 1:
-            same.append([words + advised, badge(verdicts[0])])
+        if len(set(map(_outcome, ran.values()))) == 1:
+            only_on = f" (run only on {', '.join(ran)})" if len(ran) < len(row) else ""
+            same.append([words, badge_of([*ran.values()][-1]) + only_on])
             continue
-        if len(set(verdicts) - {_NOT_RUN}) == 1:
-            ran = [release for release, result in row.items() if result]
-            verdict = next(verdict for verdict in verdicts if verdict != _NOT_RUN)
-            same.append([words + advised, f"{badge(verdict)} (run only on {', '.join(ran)})"])
-            continue
-        changed.append([words + advised, *_marked(verdicts)])
+        changed.append([words, *_marked(list(row.values()))])
         told: dict[str, list[str]] = {}
-        for release, result in row.items():
-            if result and result["verdict"] != "pass":
+        for release, result in ran.items():
+            if result["verdict"] != "pass":
                 told.setdefault(_without_lists(result["reason"]), []).append(release)
         causes += [f"- {words}, on {', '.join(on)}. {text(why)}" for why, on in told.items()]
     for release, sweep in sweeps.items():

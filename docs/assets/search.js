@@ -13,3 +13,8 @@ Worker.prototype.postMessage = function (message, ...rest) {
   const isQuery = message?.type === QUERY && typeof message.data === "string";
   return send.call(this, isQuery ? { ...message, data: wordsOf(message.data) } : message, ...rest);
 };
+
+// The theme searches when a key is released, so it would miss a paste by mouse or touch.
+document.querySelector(".md-search__input").addEventListener("input", (event) => {
+  event.target.dispatchEvent(new KeyboardEvent("keyup"));
+});
