@@ -44,32 +44,33 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    net = Net().to(device)
-    optimizer = torch.optim.AdamW(net.parameters())
+    model: nn.Module = Net().to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
     torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
+    points = torch.randn(10, 2, 32, 128, device=device)
+    loader = [[(x, x[:, :10].argmax(1)) for x in step] for step in points]
 
     # begin recipe
-    net.compile(mode="reduce-overhead")
-    model = DDP(net)
-    for parameter in model.parameters():  # Gradients that no replay overwrites.
+    # Needs: `model`, on this rank's GPU, its `optimizer`, an initialised process group,
+    # and a `loader` that gives each step's list of micro-batches.
+
+    model.compile(mode="reduce-overhead")
+    model = DDP(model)
+    for parameter in model.parameters():  # No replay overwrites these gradients.
         parameter.grad = torch.zeros_like(parameter)
-    # end recipe
 
-    for step in range(10):
-        batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(2, 32, 128, device=device)]
-
-        # begin recipe
-        for count, (inputs, targets) in enumerate(batches, start=1):
+    for step, micro_batches in enumerate(loader):
+        for count, (inputs, targets) in enumerate(micro_batches, start=1):
             torch.compiler.cudagraph_mark_step_begin()
-            with nullcontext() if count == len(batches) else model.no_sync():
+            with nullcontext() if count == len(micro_batches) else model.no_sync():
                 loss = F.cross_entropy(model(inputs), targets)
-                (loss / len(batches)).backward()
+                (loss / len(micro_batches)).backward()
         optimizer.step()
         optimizer.zero_grad(set_to_none=False)
-        # end recipe
-
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
+    # end recipe
+
     dist.destroy_process_group()
 
 

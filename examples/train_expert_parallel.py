@@ -1,4 +1,4 @@
-"""A mixture of experts with two on each rank, routed by all-to-all, in one graph a block.
+"""A mixture of experts with two on each rank, routed by all-to-all, with one graph for a block.
 
     torchrun --standalone --nproc-per-node=2 train_expert_parallel.py
 
@@ -6,6 +6,7 @@ It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
 """
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,50 +17,74 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
-TOP_K, EXPERTS_PER_RANK = 2, 2
+# begin recipe
+# Needs: `model`, on this rank's device, and a one-dimensional `mesh` of all ranks.
+# Each block in model.layers has a mixture of experts, block.moe, with a linear router,
+# a number top_k, and the experts' weights stacked in the parameters up and down.
+
+
+class ExpertParallel(nn.Module):
+    def __init__(self, moe: Any, mesh: DeviceMesh) -> None:
+        super().__init__()
+        self.router, self.top_k, self.group = moe.router, moe.top_k, mesh.get_group()
+        up, down = (distribute_tensor(w, mesh, [Shard(0)]) for w in (moe.up, moe.down))
+        self.up: Any = nn.Parameter(up)
+        self.down: Any = nn.Parameter(down)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens, group, top_k = x.flatten(0, -2), self.group, self.top_k
+        gates, chosen = self.router(tokens).softmax(-1).topk(top_k)
+        order = chosen.flatten().argsort(stable=True)
+
+        # Tell every rank how many tokens to expect, and send them.
+        counts = F.one_hot(chosen.flatten(), self.router.out_features).sum(0)
+        arriving = all_to_all_single(counts, None, None, group)
+        send = counts.view(group.size(), -1).sum(1).tolist()
+        rows = arriving.view(group.size(), -1).tolist()
+        receive, sizes = [sum(row) for row in rows], [n for row in rows for n in row]
+        mine = all_to_all_single_autograd(tokens[order // top_k], receive, send, group)
+
+        # The tokens arrive sorted by sender, and then by expert. Any size may be 0.
+        up, down = self.up.to_local(), self.down.to_local()
+        pieces = list(mine.split(sizes))
+        for expert in range(len(up)):
+            own = slice(expert, None, len(up))
+            outputs = F.gelu(torch.cat(pieces[own]) @ up[expert]) @ down[expert]
+            pieces[own] = outputs.split(sizes[own])
+
+        back = all_to_all_single_autograd(torch.cat(pieces), send, receive, group)
+        mixed = back[order.argsort()].unflatten(0, (-1, top_k)) * gates.unsqueeze(-1)
+        return mixed.sum(1).view_as(x)
+
+
+# end recipe
+
+
+class MixtureOfExperts(nn.Module):
+    """The router and the weights of all experts, before they are divided among the ranks."""
+
+    top_k = 2
+
+    def __init__(self, width: int, experts: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, experts)
+        self.up = nn.Parameter(torch.randn(experts, width, 2 * width) / width**0.5)
+        self.down = nn.Parameter(torch.randn(experts, 2 * width, width) / (2 * width) ** 0.5)
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, mesh: DeviceMesh) -> None:
+    def __init__(self, width: int, experts: int) -> None:
         super().__init__()
-        experts, self.group = EXPERTS_PER_RANK * mesh.size(), mesh.get_group()
-        self.router = nn.Linear(width, experts)
-        self.experts = nn.ParameterDict()
-        for name, shape in {"up": (width, 2 * width), "down": (2 * width, width)}.items():
-            stacked = torch.randn(experts, *shape) / shape[0] ** 0.5
-            self.experts[name] = nn.Parameter(distribute_tensor(stacked, mesh, [Shard(0)]))
+        self.moe: nn.Module = MixtureOfExperts(width, experts)
 
     def forward(self, x: Tensor) -> Tensor:
-        gates, chosen = self.router(x).softmax(-1).topk(TOP_K)
-        order = chosen.flatten().argsort(stable=True)
-        counts = F.one_hot(chosen.flatten(), self.router.out_features).sum(0)
-        sizes = (
-            all_to_all_single(counts, None, None, self.group).view(-1, EXPERTS_PER_RANK).tolist()
-        )
-        send, receive = (
-            counts.view(-1, EXPERTS_PER_RANK).sum(1).tolist(),
-            [sum(row) for row in sizes],
-        )
-        arrived = all_to_all_single_autograd(x[order // TOP_K], receive, send, self.group)
-        done = self.run_experts(arrived, [size for row in sizes for size in row])
-        back = all_to_all_single_autograd(done, send, receive, self.group)
-        return x + (back[order.argsort()].unflatten(0, (-1, TOP_K)) * gates.unsqueeze(-1)).sum(1)
-
-    def run_experts(self, arrived: Tensor, sizes: list[int]) -> Tensor:
-        """Tokens arrive by sender, and within that by expert. Any size may be 0."""
-        up, down = self.experts["up"].to_local(), self.experts["down"].to_local()
-        pieces = list(arrived.split(sizes))
-        for expert in range(EXPERTS_PER_RANK):
-            own = slice(expert, None, EXPERTS_PER_RANK)
-            outputs = F.gelu(torch.cat(pieces[own]) @ up[expert]) @ down[expert]
-            pieces[own] = outputs.split(sizes[own])
-        return torch.cat(pieces)
+        return x + self.moe(x)
 
 
 class Net(nn.Module):
-    def __init__(self, mesh: DeviceMesh, width: int = 128, depth: int = 4) -> None:
+    def __init__(self, experts: int, width: int = 128, depth: int = 4) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(Block(width, mesh) for _ in range(depth))
+        self.layers = nn.ModuleList(Block(width, experts) for _ in range(depth))
         self.head = nn.Linear(width, 10)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -76,21 +101,22 @@ def main() -> None:
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    model = Net(mesh).to(device)
+    model = Net(experts=2 * mesh.size()).to(device)
 
     # begin recipe
-    # Each of these is a DTensor that is sharded by expert.
-    experts = {p for name, p in model.named_parameters() if ".experts." in name}
-    for layer in model.layers:
-        layer.compile(fullgraph=True)
-        fully_shard(layer, mesh=mesh, ignored_params=experts)
+    experts: set[nn.Parameter] = set()
+    for block in model.layers:
+        block.moe = moe = ExpertParallel(block.moe, mesh)
+        experts |= {moe.up, moe.down}
+        block.compile(fullgraph=True)
+        fully_shard(block, mesh=mesh, ignored_params=experts)
     fully_shard(model, mesh=mesh, ignored_params=experts)
-    for weight in experts:
+    for weight in experts:  # FSDP2 averages the other gradients over the ranks.
         weight.register_hook(lambda gradient: gradient / mesh.size())
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())
+    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
     for step in range(10):
         points = torch.randn(32, 128, device=device)
         loss = F.cross_entropy(model(points), points[:, :10].argmax(1))

@@ -47,7 +47,10 @@ def main() -> None:
     model = Net().to(device)
 
     # begin recipe
+    # Needs: `model`, on this rank's `device`, and an initialised process group.
+
     def gathered(name: str) -> property:
+        """Return a property that all-gathers the parameter each time it is read."""
         return property(
             lambda module: (
                 module._parameters[name]
@@ -61,13 +64,14 @@ def main() -> None:
         p: nn.Parameter(distribute_tensor(p.detach(), mesh, [Shard(0)]), p.requires_grad)
         for p in model.parameters()
     }
+    # Give each module its shards, and a subclass that reads them through properties.
     for module in model.modules():
         if own := dict(module.named_parameters(recurse=False)):
             for name, parameter in own.items():
                 module.register_parameter(name, shards[parameter])
             properties = {name: gathered(name) for name in own}
             module.__class__ = type(type(module).__name__, (type(module),), properties)
-    del shards  # Its keys are the whole weights.
+    del shards  # Its keys would keep the whole weights in memory.
     model.compile(fullgraph=True)
     # end recipe
 

@@ -28,8 +28,12 @@ def main() -> None:
     base = LlamaForCausalLM(config)
 
     # begin recipe
-    peft_model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
-    # Without this, a checkpointed block from transformers is not compiled.
+    # Needs: `base`, a decoder from transformers, this rank's `device`, and an
+    # initialised process group.
+
+    lora = LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
+    peft_model = get_peft_model(base, lora)
+    # Without this setting, a checkpointed block from transformers is not compiled.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     peft_model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in peft_model.get_decoder().layers:
@@ -38,7 +42,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     # end recipe
 
-    torch.manual_seed(1 + dist.get_rank())
+    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
     for step in range(10):
         text = torch.randint(1, 3, (8, 32), device=device).cumsum(1) % 32
         loss = model(text, labels=text).loss

@@ -46,8 +46,11 @@ def main() -> None:
     model: nn.Module = Net().to(device)
 
     # begin recipe
+    # Needs: `model`, on this rank's device, and an initialised process group.
+
     mebibytes = sum(p.nbytes for p in model.parameters()) / 2**20
     model.compile()
+    # An eighth of the model, but at least 1 MiB, and at most DDP's default of 25.
     model = DDP(model, bucket_cap_mb=min(25, max(1, round(mebibytes / 8))))
     # end recipe
 

@@ -46,6 +46,9 @@ def main() -> None:
     model = Net()
 
     # begin recipe
+    # Needs: `model`, with its blocks in model.layers and its last layer in model.head,
+    # this rank's `device`, and an initialised process group.
+
     rank, stages = dist.get_rank(), dist.get_world_size()
     for index, layer in enumerate(model.layers):
         if index * stages // len(model.layers) == rank:

@@ -27,8 +27,12 @@ def main() -> None:
     torch.manual_seed(0)
 
     # begin recipe
+    # Needs: `config`, a LlamaConfig, `device`, which is this rank's torch.device, and
+    # an initialised process group.
+
     model: nn.Module = LlamaForCausalLM(config)
-    model.to(device).compile()
+    model.to(device)
+    model.compile()
     model = DDP(model)
     # end recipe
 

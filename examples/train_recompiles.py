@@ -36,6 +36,10 @@ class Net(nn.Module):
         return self.head(x)
 
 
+def cross_entropy_of_sequences(outputs: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(outputs.flatten(0, 1), targets.flatten())
+
+
 def main() -> None:
     use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
@@ -43,25 +47,31 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    net = Net().to(device)
-    net.compile()
-    model = DDP(net)
-
+    model: nn.Module = Net().to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    torch.manual_seed(1 + dist.get_rank())
-    for step in range(10):
-        inputs = torch.randn(8, 16 + step, 128, device=device)
-        # begin recipe
+    loss_fn = cross_entropy_of_sequences
+    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
+    sequences = (torch.randn(8, length, 128, device=device) for length in range(16, 26))
+    batches = ((points, points[..., :10].argmax(-1)) for points in sequences)
+
+    # begin recipe
+    # Needs: `model`, its `optimizer`, `batches` of inputs and targets, a `loss_fn`,
+    # and an initialised process group.
+
+    model.compile()
+    model = DDP(model)
+    for step, (inputs, targets) in enumerate(batches):
         torch._dynamo.mark_dynamic(inputs, 1)  # The dimension whose size changes.
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             outputs = model(inputs)
-        # end recipe
-        loss = F.cross_entropy(outputs.flatten(0, 1), inputs[..., :10].argmax(-1).flatten())
+        loss = loss_fn(outputs, targets)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if dist.get_rank() == 0:
             print(f"step {step}: loss {loss.item():.3f}")
+    # end recipe
+
     dist.destroy_process_group()
 
 

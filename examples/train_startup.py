@@ -14,11 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-# begin recipe
-# Before anything imports the compiler. The default is under /tmp, which a new container lacks.
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("compile-cache"))
-# end recipe
-
 
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
@@ -49,12 +44,17 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    net = Net().to(device)
+    model = Net().to(device)
 
     # begin recipe
-    for layer in net.layers:
+    # Needs: `model`, on this rank's device and with its blocks in model.layers, and an
+    # initialised process group.
+
+    # Set this before the model's first call, to a folder that outlasts the job.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.abspath("compile-cache")
+    for layer in model.layers:
         layer.compile()
-    model = DDP(net)
+    ddp_model = DDP(model)
     # end recipe
 
     optimizer = torch.optim.AdamW(model.parameters())
@@ -62,7 +62,7 @@ def main() -> None:
     started = time.perf_counter()
     for step in range(10):
         points = torch.randn(32, 128, device=device)
-        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        loss = F.cross_entropy(ddp_model(points), points[:, :10].argmax(1))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

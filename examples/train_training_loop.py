@@ -44,27 +44,32 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if use_gpus else "gloo")
     torch.manual_seed(0)
-    net = Net().to(device)
-    net.compile()
-    model = DDP(net)
-    optimizer = torch.optim.AdamW(model.parameters())
+    model: nn.Module = Net().to(device)
     torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
-    for step in range(10):
-        batches = [(x, x[:, :10].argmax(1)) for x in torch.randn(2, 32, 128, device=device)]
+    loader = [(x, x[:, :10].argmax(1)) for x in torch.randn(20, 32, 128, device=device)]
 
-        # begin recipe
-        for count, (inputs, targets) in enumerate(batches, start=1):
-            with nullcontext() if count == len(batches) else model.no_sync():
-                with torch.autocast(device.type, torch.bfloat16):
-                    loss = F.cross_entropy(model(inputs), targets)
-                (loss / len(batches)).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        # end recipe
+    # begin recipe
+    # Needs: `model` and a `loader` of (inputs, targets), both on this rank's `device`,
+    # and an initialised process group.
 
-        if dist.get_rank() == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
+    model.compile()
+    model = DDP(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    accumulate = 2  # The number of micro-batches in each step.
+    for index, (inputs, targets) in enumerate(loader):
+        is_last = (index + 1) % accumulate == 0
+        with nullcontext() if is_last else model.no_sync():
+            with torch.autocast(device.type, torch.bfloat16):
+                loss = F.cross_entropy(model(inputs), targets)
+            (loss / accumulate).backward()
+        if is_last:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            if dist.get_rank() == 0:
+                print(f"step {index // accumulate}: loss {loss.item():.3f}")
+    # end recipe
+
     dist.destroy_process_group()
 
 

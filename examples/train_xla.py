@@ -37,19 +37,21 @@ class Net(nn.Module):
 
 
 def main() -> None:
+    torch.manual_seed(0)
+    model = Net()
+
     # begin recipe
-    torch_xla.runtime.use_spmd()  # Before any tensor is on a device.
+    # Needs: `model`, a classifier that is still on the CPU.
+
+    torch_xla.runtime.use_spmd()  # Call this before any tensor is on an XLA device.
     devices = torch_xla.runtime.global_runtime_device_count()
     mesh = xs.Mesh(np.arange(devices), (devices,), ("data",))
-    # end recipe
-
-    torch.manual_seed(0)
-    model = Net().to(torch_xla.device())
+    model.to(torch_xla.device())
     optimizer = torch.optim.AdamW(model.parameters())
 
-    # begin recipe
     @torch_xla.compile(full_graph=True)
     def train_step(inputs: Tensor, targets: Tensor) -> Tensor:
+        # Give one entry for each dimension. Only the batch dimension is divided.
         xs.mark_sharding(inputs, mesh, ("data", None))
         xs.mark_sharding(targets, mesh, ("data",))
         optimizer.zero_grad()

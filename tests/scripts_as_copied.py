@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 
-from snippets import EXAMPLES
+from snippets import EXAMPLES, example
 
 # torchrun's store listens on every interface, so the command gets a network of its own.
 _ISOLATED = """
@@ -22,7 +22,7 @@ os.execvp(sys.argv[1], sys.argv[1:])
 
 
 def command_of(name):
-    docstring = ast.get_docstring(ast.parse((EXAMPLES / f"{name}.py").read_text()))
+    docstring = ast.get_docstring(ast.parse(example(name).read_text()))
     lines = docstring.split("\n\n")[1].splitlines()
     return "\n".join(line for line in lines if "pip install" not in line)
 

@@ -10,7 +10,7 @@ from compile_cookbook.advise.run import advise
 from compile_cookbook.commands import check as command
 from compile_cookbook.core.formats.advice import Row, choose
 from compile_cookbook.script.request import ScriptRequest
-from snippets import EXAMPLES
+from snippets import example
 from user_scripts import check, write
 
 BLOCKS = {
@@ -99,9 +99,7 @@ def test_fsdp2_gets_its_blocks_from_check_and_from_advise(tmp_path):
     ],
 )
 def test_a_stacks_example_with_its_compile_taken_out(name, stack, tmp_path):
-    source, count = re.subn(
-        r"(?m)^( +)[\w.]+\.compile\(.*", r"\1pass", (EXAMPLES / f"{name}.py").read_text()
-    )
+    source, count = re.subn(r"(?m)^( +)[\w.]+\.compile\(.*", r"\1pass", example(name).read_text())
     assert count == 1
     (path := tmp_path / "train.py").write_text(source)
     advice = advice_for(path, device="cpu")

@@ -187,7 +187,7 @@ def test_installed_outside_the_checkout(source, root, tmp_path, marked_env):
     python = tmp_path / "env/bin/python"
     must(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", requirement)
     assert (packages / "compile_cookbook/notebooks/ddp/ddp.ipynb").exists()
-    assert (packages / "compile_cookbook/examples/ddp.py").exists()
+    assert (packages / "compile_cookbook/examples/train_ddp.py").exists()
     assert not (packages / "torch").exists()
     shutil.rmtree(copy)
 

@@ -7,7 +7,7 @@ import pytest
 from compile_cookbook.commands.recipes import all_recipes
 from leftovers import assert_nothing_left
 from scripts_as_copied import command_of, launch
-from snippets import EXAMPLES
+from snippets import EXAMPLES, example
 from user_scripts import check
 
 NAMES = sorted(all_recipes())
@@ -24,17 +24,10 @@ FRAMEWORKS = [
 
 
 def test_each_page_has_a_script_that_stands_alone():
-    assert sorted(path.stem for path in EXAMPLES.glob("*.py")) == NAMES
+    assert sorted(EXAMPLES.glob("*.py")) == sorted(map(example, NAMES))
     for name in NAMES:
-        assert "compile_cookbook" not in (EXAMPLES / f"{name}.py").read_text()
-        assert f" {name}.py" in command_of(name)
-
-
-def test_no_script_imports_its_neighbour_in_place_of_a_package():
-    packages = r"(?m)^(from|import) (accelerate|deepspeed|lightning|megatron|peft|transformers)"
-    for name in NAMES:
-        source = (EXAMPLES / f"{name}.py").read_text()
-        assert "sys.path.pop(0)" in source or not re.search(packages, source), name
+        assert not re.search(r"compile_cookbook|sys\.path", example(name).read_text())
+        assert f" train_{name}.py" in command_of(name)
 
 
 @pytest.mark.slow
@@ -42,7 +35,7 @@ def test_no_script_imports_its_neighbour_in_place_of_a_package():
 def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ranks = int(re.search(r"--nproc-per-node=(\d)", command_of(name))[1])
-    result = check(EXAMPLES / f"{name}.py", world_size=ranks, steps=10, timeout=600)
+    result = check(example(name), world_size=ranks, steps=10, timeout=600)
     assert (result.verdict, result.backend, result.steps) == ("pass", "inductor", 10), repr(result)
     assert not result.warnings, repr(result)
     assert result.compared and all(len(facts.losses) == 10 for facts in result.ranks)
@@ -77,7 +70,7 @@ def test_a_second_launch_resumes(name, again, tmp_path, marked_env):
 )
 def test_one_mistake_in_a_script_is_no_pass(name, old, new, verdict, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = (EXAMPLES / f"{name}.py").read_text().replace("compile(", 'compile(backend="eager", ')
+    source = example(name).read_text().replace("compile(", 'compile(backend="eager", ')
     assert source.count(old) == 1
     (tmp_path / "train.py").write_text(source.replace(old, new))
     result = check(tmp_path / "train.py", steps=2)

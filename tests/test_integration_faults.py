@@ -2,12 +2,13 @@
 
 import pytest
 
+from compile_cookbook.core.formats.results import Note
 from pages import first_check
 
 pytestmark = pytest.mark.slow
 
 # These start the ranks as torchrun would. test_hosted.py takes failures through each launcher.
-NO_SCRIPT = (", start=as_a_script", "")
+NO_SCRIPT = ("start=as_a_script", "start=None")
 
 
 def found(result):
@@ -45,18 +46,30 @@ def test_accelerate_accumulation_without_its_own_backward(tmp_path):
     assert result.culprit.scale == pytest.approx(2)
 
 
-def test_trainer_with_its_default_schedule(tmp_path):
+def test_trainer_with_its_default_schedule_is_no_mistake(tmp_path):
     result = first_check("hf_trainer", tmp_path, [('lr_scheduler_type="constant",', "")])
-    assert found(result) == (2, 0, "update")
+    assert result.verdict == "pass", repr(result)
+    assert Note.SCHEDULE_FOLLOWED in result.note_kinds
+
+
+def test_trainer_that_clips_to_another_norm(tmp_path):
+    result = first_check(
+        "hf_trainer", tmp_path, [("tf32=False,", "tf32=False, max_grad_norm=0.1,")]
+    )
+    assert found(result)[:2] == (1, 0)
+    assert result.without_compile_too
 
 
 def test_deepspeed_with_its_default_clipping(tmp_path):
-    changes = [('"gradient_clipping": 0,', ""), (", start=start", "")]
+    changes = [('"gradient_clipping": 0,', ""), ("start=start", "start=None")]
     result = first_check("deepspeed", tmp_path, changes)
     assert found(result)[1:] == (0, "update")
     assert result.without_compile_too
 
 
 def test_megatron_with_no_one_reducing_the_input_gradient(tmp_path):
-    changes = [("if layer.disable_grad_reduce:", "if False:"), (", start=with_torchrun", "")]
+    changes = [
+        ("if layer.disable_grad_reduce:", "if False:"),
+        ("start=with_torchrun", "start=None"),
+    ]
     assert found(first_check("megatron", tmp_path, changes)) == (1, 0, "gradient")

@@ -2,19 +2,20 @@
 
 import ast
 import re
-import subprocess
-import sys
 from dataclasses import asdict
 
 import nbformat
 import pytest
 
-from compile_cookbook.commands.cells import check_names, only, read, source
+import published
+import refresh
+from compile_cookbook.commands import cells as reading
 from compile_cookbook.commands.recipes import all_recipes
 from compile_cookbook.core.settings import Settings
-from snippets import snippet
-
-VERDICT_CELL = "# NBVAL_CHECK_OUTPUT\n"
+from compile_cookbook.recipe.only import OnlyOneCheck, checks_in
+from labels import labels
+from notebook_page import HARNESS, first_picture
+from undefined import undefined_names
 
 
 @pytest.fixture(params=all_recipes().values(), ids=all_recipes())
@@ -31,52 +32,61 @@ def code(cells):
     return [cell for cell in cells if cell.cell_type == "code"]
 
 
-def checks(cell):
-    if cell.source.startswith("%%writefile"):
-        return []
-    calls = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Call))
-    return [call for call in calls if ast.unparse(call.func) in ("book.check", "book.report")]
+def prose(cells):
+    return "\n\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
 
 
-def is_recommended(call):
-    """A page may share `recommended=False` among its variants, through `**options`."""
-    return not any(k.arg in ("recommended", None) for k in call.keywords)
+def test_nbval_compares_one_table_that_has_every_check(recipe, cells):
+    *others, last = code(cells)
+    assert (last.source, last.metadata.tags) == (
+        "book.summary()",
+        ["summary", "nbval-check-output"],
+    )
+    assert not [cell for cell in others if "NBVAL" in cell.source]
+    lines = last.outputs[0].data["text/plain"].splitlines()[1:]
+    shown = dict(line.strip().split(": ", 1) for line in lines)
+    names = [name for name, _ in reading.checks(cells)]
+    assert list(shown) == names
+    for name in names:
+        stored = published.load("recipes", "xla").find(recipe=recipe.name, name=name)
+        assert shown[name].endswith(stored["cost"])
+        if stored["recommended"] and stored["verdict"] != "unsupported":
+            assert shown[name].startswith("pass. "), "What a page recommends must be green."
 
 
-def test_every_check_is_followed_by_its_verdict_cell(cells):
-    names = []
-    for cell, following in zip(code(cells), [*code(cells)[1:], None], strict=True):
-        if calls := checks(cell):
-            assert following.source.startswith(VERDICT_CELL), cell.source
-            assert following.metadata.tags == ["verdict", *cell.metadata.get("tags", [])]
-            printed = "".join(output.text for output in following.outputs).splitlines()
-            for call, line in zip(calls, printed, strict=True):
-                names.append(call.args[0].value)
-                verdict = "pass" if is_recommended(call) else r"(?!error)\w+|error \(.+\)"
-                assert re.fullmatch(f"{names[-1]}: ({verdict})", line)
-                assert any(
-                    o.data["text/plain"].startswith(line.partition(" (")[0]) for o in cell.outputs
-                )
-    assert len(set(names)) == len(names) > 0
+def test_every_check_has_a_label_in_words(recipe, cells):
+    found = labels(recipe.name)
+    assert list(found) == [name for name, _ in reading.checks(cells)]
+    assert len(set(found.values())) == len(found)
+    assert not [label for label in found.values() if "_" in re.sub("`.*?`", "", label)]
 
 
-def test_the_lines_to_copy_are_lines_of_the_script_that_ran(recipe, cells):
-    (shown,) = re.findall(r"```python\n(.*?)```", cells[0].source, re.DOTALL)
-    assert shown == snippet(recipe.name), "Run scripts/refresh snippets."
-    assert ast.parse(shown).body and "job" not in shown
-    assert f"(../../examples/{recipe.name}.py)" in cells[0].source
-    assert re.search("pip install|scripts/xla run", cells[0].source)
+def test_the_first_cell_is_up_to_date(recipe, cells):
+    lead = cells[0].source
+    assert lead == refresh.current_lead(recipe, lead), "Run scripts/refresh snippets."
+    assert "**Ran on:**" in lead and "**Other torch releases:**" in lead
+    assert f"(../../examples/train_{recipe.name}.py)" in lead
+    if "book.time(" in "".join(cell.source for cell in code(cells)) and "<!-- timing" in lead:
+        assert re.match(r"# .*\n\n<!-- timing -->\n\n\S", lead)
 
 
-def test_only_leaves_one_check_and_no_undefined_name(recipe):
-    page = read(recipe.path)["cells"]
-    for name in check_names(page):
-        kept = only(page, name)
-        assert check_names(kept) == [name]
-        text = "\n".join(source(cell) for cell in kept if not source(cell).startswith("%%"))
-        command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", "-"]
-        done = subprocess.run(command, input=text, capture_output=True, text=True)
-        assert done.returncode == 0, (name, done.stdout)
+def test_the_page_has_its_sections_and_each_trap_its_fix(recipe, cells):
+    sections = dict(re.findall(r"(?ms)^## (.+?)$(.*?)(?=^## |\Z)", prose(cells)))
+    assert list(sections)[:3] == ["Why", *HARNESS]
+    for trap in sections.get("Traps", "").split("\n### ")[1:]:
+        assert re.search(r"(?s)```diff\n.*?^[+-]", trap, re.MULTILINE), trap
+    results = published.load("recipes", "xla").results
+    ran = any(r["verdict"] == "pass" for r in results if r["recipe"] == recipe.name)
+    assert not ran or "<svg" in first_picture(cells).outputs[0].data["text/html"]
+    assert not [cell for cell in code(cells) if "partial(train" in cell.source]
+
+
+def test_only_leaves_one_check_and_no_undefined_name(cells):
+    for name, _ in reading.checks(cells):
+        only = OnlyOneCheck(name)
+        kept = [only.visit(ast.parse(reading.python(cell))) for cell in cells]
+        assert [found for cell in kept for found, _ in checks_in(cell)] == [name]
+        assert undefined_names("\n".join(map(ast.unparse, kept))) <= {"get_ipython"}, name
 
 
 def test_the_parameters_are_the_standard_ones(recipe):
@@ -95,13 +105,23 @@ def test_the_outputs_come_from_one_whole_run(cells):
     assert not [o for o in outputs if o.output_type == "error" or o.get("name") == "stderr"]
 
 
-def test_the_outputs_are_from_the_pinned_torch(recipe, root):
+def test_the_outputs_are_from_the_pinned_torch(recipe, root, cells):
     pins = root / ("requirements-xla.txt" if recipe.name == "xla" else "requirements.txt")
     (pinned,) = re.findall(r"^torch==(\S+)", pins.read_text(), re.MULTILINE)
-    assert set(re.findall(r", torch (\d[\d.]+\d)", recipe.path.read_text())) == {pinned}
+    outputs = str([cell.outputs for cell in code(cells)])
+    assert set(re.findall(r", torch (\d[\d.]+\d)", outputs)) == {pinned}
 
 
 def test_the_file_is_small_and_names_no_local_path(recipe):
     text = recipe.path.read_text()
     assert len(text) < 400_000
     assert not re.search(r"/(?:work|root|home|tmp|opt|Users)/[\w.-]+", text)
+
+
+def test_refresh_runs_nothing_if_a_page_lacks_a_program(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    page = all_recipes()["ddp"].path
+    before = page.read_bytes()
+    with pytest.raises(refresh.UsageError, match=r"No page was run.\nddp: The program g\+\+"):
+        refresh.main(["ddp"])
+    assert page.read_bytes() == before

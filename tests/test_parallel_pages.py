@@ -1,9 +1,15 @@
-"""The pipeline, context, expert, in-graph and LoRA pages can fail, and refuse what cannot fit."""
+"""The pipeline, context, expert, in-graph and LoRA pages.
+
+They find a mistake in their own cells, divide a reader's model, and refuse what cannot fit.
+"""
 
 import pytest
+import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
+from torch import nn
 
-from compile_cookbook import Cookbook, UsageError
+from compile_cookbook import Cookbook, UsageError, Workload
 from compile_cookbook.cli import main
 from compile_cookbook.core.topology import Topology
 from pages import first_check
@@ -11,7 +17,7 @@ from pages import first_check
 FAULTS = {
     "gradients_summed_over_micro_batches": (
         "pipeline",
-        [("loss_fn=token_loss", "loss_fn=token_loss, scale_grads=False"), (", clip_norm=0.5", "")],
+        [("loss_fn=", "scale_grads=False, loss_fn="), ("clip_norm=0.5", "clip_norm=None")],
         ("gradient", "tokens.weight", 4),
     ),
     "a_block_in_no_stage": (
@@ -36,7 +42,7 @@ FAULTS = {
     ),
     "adapters_with_no_wrapper": (
         "lora",
-        [("return DDP(model)", "return model")],
+        [("DDP(peft_model)", "peft_model")],
         ("gradient", "model.layers.0.self_attn.q_proj.lora_B.default.weight", None),
     ),
 }
@@ -49,6 +55,95 @@ def test_one_mistake_in_a_pages_own_cells_is_found(page, changes, expected, tmp_
     assert result.verdict == "mismatch", repr(result)
     found = result.culprit
     assert (found.kind, found.name, found.scale and round(found.scale, 3)) == expected
+
+
+def readers_workload(*, takes_positions=False, attends=False):
+    """Return a model with none of the built-in names, float inputs and an MSE loss.
+
+    The classes are local so that they travel to the ranks by value.
+    """
+
+    class FeedForward(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc_in, self.fc_out = nn.Linear(16, 32), nn.Linear(32, 16)
+
+        def forward(self, x):
+            return self.fc_out(F.silu(self.fc_in(x)))
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ln, self.ffn = nn.LayerNorm(16), FeedForward()
+
+        def forward(self, x):
+            if attends:
+                heads = x.unflatten(-1, (2, 8)).transpose(1, 2)
+                mixed = F.scaled_dot_product_attention(heads, heads, heads, scale=0.1)
+                x = x + mixed.transpose(1, 2).flatten(2)
+            return x + self.ffn(self.ln(x))
+
+    class Regressor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project, self.wpe = nn.Linear(6, 16), nn.Embedding(8, 16)
+            self.h = nn.ModuleList([Layer(), Layer()])
+            self.ln_f, self.readout = nn.LayerNorm(16), nn.Linear(16, 3)
+
+        def run(self, x, positions):
+            x = self.project(x) + self.wpe(positions)
+            for layer in self.h:
+                x = layer(x)
+            return self.readout(self.ln_f(x))
+
+        def forward(self, x):
+            return self.run(x, torch.arange(x.size(1)))
+
+    class WithPositions(Regressor):
+        def forward(self, x, position_ids=None):
+            return self.run(x, torch.arange(x.size(1)) if position_ids is None else position_ids)
+
+    def batch(index, size):
+        x = torch.randn(size, 8, 6)
+        return x, x[..., :3].roll(1, -1)
+
+    return Workload(WithPositions if takes_positions else Regressor, batch, F.mse_loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["pipeline", "expert_parallel"])
+def test_a_readers_model_is_divided_with_no_edit(page, tmp_path):
+    result = first_check(page, tmp_path, model=readers_workload())
+    assert (result.verdict, result.checkpoint_loads) == ("pass", True), repr(result)
+    assert result.held_share < 0.6
+
+
+@pytest.mark.slow
+def test_a_readers_attention_is_divided_with_no_edit(tmp_path):
+    workload = readers_workload(takes_positions=True, attends=True)
+    result = first_check("context_parallel", tmp_path, model=workload)
+    assert (result.verdict, result.checkpoint_loads) == ("pass", True), repr(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["pipeline", "context_parallel"])
+def test_a_model_from_transformers_is_divided_with_no_edit(page, tmp_path):
+    result = first_check(page, tmp_path, model="llama", depth=2, steps=1)
+    assert (result.verdict, result.checkpoint_loads) == ("pass", True), repr(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"attends": True}, "forward takes position_ids"),
+        ({"takes_positions": True}, "calls F.scaled_dot_product_attention"),
+    ],
+    ids=["no_position_ids", "no_attention"],
+)
+def test_context_parallel_says_why_it_cannot_divide_a_model(options, words, tmp_path):
+    result = first_check("context_parallel", tmp_path, model=readers_workload(**options))
+    assert result.verdict == "unsupported" and words in result.reason, repr(result)
 
 
 @pytest.mark.parametrize(

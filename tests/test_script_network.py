@@ -82,7 +82,7 @@ def test_ray_asks_no_metadata_address(name, tmp_path, marked_env):
         (tmp_path / folder).mkdir()
     (tmp_path / "mock/sitecustomize.py").write_text(MOCK)
     (tmp_path / "plain.py").write_text(PLAIN_RAY)
-    example = (EXAMPLES / "ray_train.py").read_text()
+    example = (EXAMPLES / "train_ray_train.py").read_text()
     (tmp_path / "train.py").write_text(example.replace("compile(", 'compile(backend="eager"'))
     # A compile cache is the one place where a checked job's writes stay.
     asked = tmp_path / "cache/asked"
