@@ -1,6 +1,9 @@
 """The troubleshooting page's index, fixes and snippets. test_script_cases.py runs its faults."""
 
 import re
+import signal
+import subprocess
+import sys
 
 import markdown
 import pytest
@@ -56,6 +59,18 @@ def test_the_snippet_loads_a_checkpoint_of_a_compiled_model(whole, tmp_path):
     torch.save(compiled.state_dict(), path := tmp_path / "weights.pt")
     exec(snippet_with("torch.load"), {"model": model, "path": path})
     torch.testing.assert_close(model.state_dict(), trained.state_dict())
+
+
+def test_the_snippet_prints_the_stack_of_a_waiting_process_and_lets_it_go_on():
+    wait = "def wait():\n    print('waiting', flush=True)\n    input()\nwait()\n"
+    command = [sys.executable, "-c", snippet_with("faulthandler") + wait]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as rank:
+        assert rank.stdout.readline().endswith(f"PID {rank.pid}\n")
+        assert rank.stdout.readline() == "waiting\n"
+        rank.send_signal(signal.SIGUSR1)
+        _, stack = rank.communicate("\n", timeout=30)
+    assert "in wait" in stack and rank.returncode == 0
 
 
 def numbers_printed_by(name):
