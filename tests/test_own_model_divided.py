@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from compile_cookbook import Workload
 from pages import first_check
+from training import check, train
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +69,22 @@ def test_megatron_names_the_layer_that_it_cannot_divide(tmp_path: Path) -> None:
     result = first_check("megatron", tmp_path, model=f"{__name__}:odd_workload")
     assert result.verdict == "unsupported", repr(result)
     assert "63 features of h.0.fc_in" in result.reason
+
+
+def test_fsdp_does_not_hide_that_tensor_parallelism_divides_nothing():
+    def only_fsdp(model, job):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        model.compile(backend=job.backend)
+        return fully_shard(model, mesh=mesh["dp"])
+
+    settings = {"world_size": 4, "tp_size": 2, "backend": "eager", "steps": 2}
+    result = check(prepare=only_fsdp, settings=settings)
+    assert [one.kind for one in result.warnings] == ["nothing_sharded"], repr(result)
+
+
+def test_a_late_unsupported_does_not_hide_what_was_recorded():
+    def late(job):
+        train(job)
+        job.unsupported("This comes too late.")
+
+    assert check(late, settings={"backend": "eager", "steps": 2}).verdict == "error"

@@ -1,16 +1,21 @@
 """A user's own notebook under `run`, `sweep`, papermill and nbval."""
 
+import ast
 import csv
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
 from click.testing import CliRunner
 
+from compile_cookbook import UsageError
 from compile_cookbook.cli import main
-from compile_cookbook.commands.recipes import all_recipes
+from compile_cookbook.commands.cells import own_modules
+from compile_cookbook.commands.recipes import Recipe, all_recipes
+from compile_cookbook.recipe.only import OnlyOneCheck
 
 PARAMETERS = 'steps = 1\nbackend = "eager"\nvariant_backend = "eager"\ndevice = "cpu"\nlimit = 1'
 CELLS = [
@@ -61,6 +66,32 @@ def test_a_mistake_is_named_before_anything_runs(notebook, change, options, word
     done = cookbook("run", notebook, *options)
     assert done.exit_code == 2 and words in done.output
     assert list(notebook.parent.iterdir()) == [notebook]
+
+
+def test_a_switch_reaches_the_notebook_as_a_boolean():
+    recipe = Recipe("mine", Path(), "", {"fused": True, "limit": 1, "word": "a"})
+    parsed = [recipe.parse(*one) for one in [("fused", "false"), ("limit", "none"), ("word", "no")]]
+    assert parsed == [False, None, "no"]
+    with pytest.raises(UsageError, match="true or false"):
+        recipe.settings({"fused": "maybe"})
+
+
+def test_only_keeps_the_set_up_and_the_assertions_of_its_check():
+    cells = [
+        "first = [book.check('a', lr) for lr in (1, 2)]",
+        "rates = [lr for lr in (3, 4)]\nsecond = book.check('b', rates)",
+        "assert second.checkpoint_loads\nsecond = book.check('c', 0)\nassert second.steps",
+    ]
+    only = OnlyOneCheck("b")
+    kept = [ast.unparse(only.visit(ast.parse(cell))) for cell in cells]
+    assert kept == ["", cells[1], "assert second.checkpoint_loads"]
+
+
+def test_the_modules_that_a_notebook_imports_are_found(notebook):
+    notebook.write_text(notebook.read_text().replace("def fail", "import outer, torch\\ndef fail"))
+    for name, text in {"outer": "import inner", "inner": "", "unused": ""}.items():
+        notebook.with_name(f"{name}.py").write_text(text)
+    assert [path.stem for path in own_modules(notebook)] == ["inner", "outer"]
 
 
 def test_copy_gives_every_notebook_and_replaces_nothing(tmp_path):

@@ -182,6 +182,37 @@ def test_a_schedule_inside_the_workloads_optimizer_is_not_replaced():
     assert passes(simulate(workload)) == []
     assert first_wrong(simulate(workload, partial(decaying, factor=0.9))) == (2, 0)
 
+    def too_fast(parameters):
+        optimizer = decaying(parameters)
+        optimizer.param_groups[0]["lr"] *= 10
+        return optimizer
+
+    assert first_wrong(simulate(workload, too_fast)) == (1, 0)
+
+
+def test_a_group_that_the_schedule_keeps_at_zero():
+    def two_groups(parameters):
+        first, *rest = parameters
+        return sgd([{"params": [first]}, {"params": rest}])
+
+    rates = partial(lr_scheduler.LambdaLR, lr_lambda=[lambda n: 0.9**n, lambda n: 0])
+    assert first_wrong(
+        simulate(tiny(optimizer=two_groups), scheduled(rates, two_groups), step_both)
+    )
+
+
+def test_a_long_warm_up_does_not_hide_that_the_optimizer_never_steps():
+    slow = scheduled(partial(lr_scheduler.LambdaLR, lr_lambda=lambda count: count / 1e6), sgd)
+
+    def only_the_scheduler(optimizer, number, rank):
+        kept = [one.detach().clone() for one in optimizer.param_groups[0]["params"]]
+        step_both(optimizer, number, rank)
+        for one, before in zip(optimizer.param_groups[0]["params"], kept, strict=True):
+            one.data.copy_(before)
+
+    assert passes(simulate(tiny(optimizer=sgd), slow, step_both))
+    assert first_wrong(simulate(tiny(optimizer=sgd), slow, only_the_scheduler))
+
 
 @pytest.mark.parametrize(
     ("values", "counts", "is_lost"),
@@ -191,6 +222,7 @@ def test_a_schedule_inside_the_workloads_optimizer_is_not_replaced():
         ([8, 4, 2, 1], [0, 1, 0, 1], False),  # ExponentialLR goes on from the restored rate.
         ([1, 2, 1, 2], [0, 1, 0, 1], True),
         ([1, 2, 3, 2], [0, 1, 0, 1], True),  # Only the optimizer was restored.
+        ([9, 8, 6, 5], [1, 2, 1, 2], True),  # CosineAnnealingLR builds on the restored rate.
         ([1, 2, 2, 3], [0, 1, 1, 2], True),  # The scheduler was saved before it stepped.
         ([1, 2, 3, 3], [0, 1, None, None], True),
         ([1, 2, 3, 4], [None] * 4, False),
@@ -202,7 +234,9 @@ def test_a_schedule_across_a_restart(values, counts, is_lost):
     assert lost_its_place(values, counts, 2) == is_lost
 
 
-def train_with_schedule(job, order="scheduler_first", compiled=False, zero=False, keep=()):
+def train_with_schedule(
+    job, order="scheduler_first", compiled=False, zero=False, keep=(), late=False
+):
     dist.init_process_group(job.dist_backend, timeout=job.timeout)
     plain = job.model()
     model = compile_then_wrap(plain, job)
@@ -218,6 +252,9 @@ def train_with_schedule(job, order="scheduler_first", compiled=False, zero=False
     parts = {"model": plain, "optimizer": optimizer, "scheduler": scheduler}
     for name in keep if job.resumed else ():
         parts[name].load_state_dict(torch.load(job.scratch / name, weights_only=False))
+    if late and job.resumed:  # Building a scheduler sets the rate to that of the first step.
+        parts["scheduler"] = scheduler = ONE_CYCLE(optimizer)
+        scheduler.load_state_dict(torch.load(job.scratch / "scheduler", weights_only=False))
     step = torch.compile(optimizer.step, backend=job.backend) if compiled else optimizer.step
     for inputs, targets in job.batches():
         loss = job.loss(model(inputs), targets)
@@ -269,6 +306,8 @@ def test_a_restart_must_restore_the_scheduler():
     result = restart(keep=["model", "optimizer"])
     assert culprit(result) == (3, 0, "update", "first.weight")
     assert "did not carry on" in result.reason
+    built_late = restart(keep=["model", "optimizer", "scheduler"], late=True)
+    assert "did not carry on" in built_late.reason
 
 
 # Optimizers that compute in 16 bits

@@ -47,6 +47,7 @@ class Check:
     is_script: bool = False
     quick: bool = False
     divides_model: bool = False  # The job has tensor-parallel ranks or pipeline stages.
+    is_tensor_parallel: bool = False
     notes: tuple[Remark, ...] = ()  # These say why the runs are specified as they are.
     cause_search: CauseSearch = CauseSearch.FURTHER_RUNS
     # It can find that a failure comes from the machine or the sandbox, and not from the job.

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import secrets
 import signal
 import sys
@@ -20,9 +21,18 @@ from jupyter_client.manager import AsyncKernelManager
 from ..core.system import scratch
 from ..launch.processes import is_alive, signal_and_wait, wait_until
 from ..report.progress import PROGRESS_FILE
+from .cells import own_modules
+
+# A result is saved as PAGE.CHECK.json. A notebook may write JSON of its own into the same folder.
+RESULT_FILES = "*.*.json"
 
 
-def _kernel_manager(directory: Path, owner: str) -> type[AsyncKernelManager]:
+def _kernel_manager(directory: Path, owner: str, notebook: Path) -> type[AsyncKernelManager]:
+    variables = {PROGRESS_FILE: str(directory / "progress"), scratch.OWNER: owner}
+    if own_modules(notebook):  # As in Jupyter, a notebook can import the files beside it.
+        folders = [str(notebook.parent), os.environ.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
     class OwnKernel(AsyncKernelManager):
         """Starts a kernel on this interpreter.
 
@@ -41,7 +51,7 @@ def _kernel_manager(directory: Path, owner: str) -> type[AsyncKernelManager]:
         def kernel_spec(self) -> KernelSpec:
             return KernelSpec(
                 argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
-                env={PROGRESS_FILE: str(directory / "progress"), scratch.OWNER: owner},
+                env=variables,
                 language="python",
             )
 
@@ -98,7 +108,7 @@ def execute(
                     progress_bar=False,
                     start_timeout=180,
                     allow_errors=keep_going,
-                    kernel_manager_class=_kernel_manager(Path(directory), owner),
+                    kernel_manager_class=_kernel_manager(Path(directory), owner, notebook),
                 )
             except Exception as error:
                 stopped_by.append(error)

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import UsageError, unknown
-from ..core.settings import NAMES, Settings
+from ..core.settings import NAMES, SWITCH, Settings
 from ..core.system.text import printable
 from ..recipe.parameters import ALWAYS_ALLOWED, assignments
 from . import cells
 
 _COMPUTED = ...  # This stands for a default that is known only once the notebook runs.
+_WORDS = {"true": True, "false": False, "none": None}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Recipe:
     def settings(self, parameters: Mapping[str, object]) -> Settings:
         """Raise UsageError if the notebook cannot run with these parameters."""
         self.require_parameters(parameters)
+        for name in parameters.keys() - NAMES:
+            self.parse(name, parameters[name])
         values = {**self.defaults, **parameters}.items()
         settings = Settings().updated({n: v for n, v in values if n in NAMES and v != _COMPUTED})
         if settings.only is not None:
@@ -54,7 +57,14 @@ class Recipe:
         if name in NAMES:
             value = getattr(Settings().updated({name: given}), name)
             return str(value) if isinstance(value, Path) else value
-        if not isinstance(self.defaults.get(name), str):
+        default, word = self.defaults.get(name), str(given).lower()
+        if isinstance(default, bool):
+            if word not in SWITCH:
+                raise UsageError(f"{name} must be true or false, not {given!r}.")
+            return SWITCH[word]
+        if not isinstance(default, str):
+            if word in _WORDS:
+                return _WORDS[word]
             with suppress(ValueError, SyntaxError):
                 return ast.literal_eval(str(given))
         return given

@@ -11,7 +11,7 @@ from ..core.formats.timings import FOLDER
 from ..core.system.files import make_new_directory, write_new
 from ..report import standing, text
 from ..report.result import Result, Timing
-from .execute import execute
+from .execute import RESULT_FILES, execute
 from .recipes import Recipe
 from .status import Status, status_of_notebook
 
@@ -34,7 +34,7 @@ class _Follower:
 
     def catch_up(self) -> None:
         """Print, and copy if asked to, the results and timings that are new since the last call."""
-        new = set(self.directory.glob("*.json")) - self.results.keys()
+        new = set(self.directory.glob(RESULT_FILES)) - self.results.keys()
         for path in sorted(new, key=lambda path: path.stat().st_mtime):
             result = self.results[path] = Result.load(path)
             if self.copy_to:

@@ -140,6 +140,8 @@ class Hyperparameters:
     # any other step, all of the readings are the same.
     readings: Sequence[Sequence[OptimizerGroup]] = ()
     scheduler_steps: int | None = None  # The scheduler's `last_epoch`, if there is a scheduler.
+    # This is True if a scheduler had computed other rates than the optimizer held in this step.
+    differs_from_scheduler: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class HyperparameterWatcher:
         self._stepped: dict[int, _Groups] = {}  # The keys are the ids of the optimizers.
         self._at_batch: dict[int, _Groups] = {}
         self._at_gradients: dict[int, _Groups] = {}
+        self._differs_from_scheduler = False
 
         @patches.around(Optimizer, "__init__", patches.Layer.OBSERVER)
         def watched_init(init: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -86,6 +87,7 @@ class HyperparameterWatcher:
     @torch.compiler.disable
     def _note_step(self, optimizer: Optimizer) -> None:
         self._stepped[id(optimizer)] = _groups(optimizer)
+        self._differs_from_scheduler |= _differs_from_scheduler(optimizer)
 
     @torch.compiler.disable
     def _read(self) -> dict[int, _Groups]:
@@ -113,8 +115,20 @@ class HyperparameterWatcher:
                     for position, (ids, values) in enumerate(groups)
                 ]
             )
-        step.hyperparameters = Hyperparameters(readings, _scheduler_steps(readings[-1]))
-        self._stepped, self._at_batch = {}, at_end
+        count = _scheduler_steps(readings[-1])
+        step.hyperparameters = Hyperparameters(readings, count, self._differs_from_scheduler)
+        self._stepped, self._at_batch, self._differs_from_scheduler = {}, at_end, False
+
+
+def _differs_from_scheduler(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer has schedulers, and its rates are those of none of them."""
+    groups = vars(optimizer).get("param_groups", [])
+    rates = [group.get("lr") for group in groups if "initial_lr" in group]
+    if not rates or any(isinstance(rate, Tensor) for rate in rates):
+        return False
+    own = (vars(one) for one in live(LRScheduler) if vars(one).get("optimizer") is optimizer)
+    computed = [state["_last_lr"] for state in own if "_last_lr" in state]
+    return bool(computed) and rates not in computed
 
 
 def _scheduler_steps(groups: Sequence[OptimizerGroup]) -> int | None:

@@ -73,15 +73,19 @@ def check_recipe(
             settings.steps,
             settings.timeout,
             divides_model=settings.tp_size * settings.pp_size > 1,
+            is_tensor_parallel=settings.tp_size > 1,
             # The known faults and the search are about Dynamo, which XLA does not use.
             cause_search=CauseSearch.NONE if request.framework.xla else CauseSearch.FURTHER_RUNS,
         )
         compiled = runs.get(check.compiled)
         for failure in compiled.failures:
+            # Steps that were recorded, or another rank's own error, must still be judged.
+            is_unsuitable = failure.exception == UnsuitableModel.__name__
+            is_unsuitable &= failure is compiled.failures[0] and not compiled.steps
             by_launcher = (
                 failure.rank == LAUNCHER_RANK and failure.exception == Unsupported.__name__
             )
-            if by_launcher or failure.exception == UnsuitableModel.__name__:
+            if by_launcher or is_unsuitable:
                 reason = failure.summary.partition(": ")[2]
                 return request, request.result("unsupported", reason, hardware)
         result = with_findings(request.result("inconclusive", "", hardware), run_check(check))

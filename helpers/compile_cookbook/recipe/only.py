@@ -35,21 +35,34 @@ def _names(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
     """
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name} if context is ast.Store else set()
-    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, context)}
+    return {name.id for name in _globals_in(statement) if isinstance(name.ctx, context)}
+
+
+def _globals_in(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[ast.Name]:
+    """Yield the names in `node`, except for a comprehension's variables and a lambda's."""
+    if isinstance(node, ast.Name) and node.id not in local:
+        yield node
+    for clause in getattr(node, "generators", []):
+        local |= {one.id for one in ast.walk(clause.target) if isinstance(one, ast.Name)}
+    if isinstance(node, ast.Lambda):
+        local |= {one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)}
+    for child in ast.iter_child_nodes(node):
+        yield from _globals_in(child, local)
 
 
 class OnlyOneCheck(ast.NodeTransformer):
     """Give it a notebook's cells in their order.
 
     It removes the other checks, the timings, the code that uses their results, and the cells that
-    come after the check. The summary stays, and so do the cells that undo `only` in Jupyter.
+    come after the check. The summary stays, and so do later assertions about the check's result
+    and the cells that undo `only` in Jupyter.
     """
 
     def __init__(self, check: str, book_name: Callable[[], str] = lambda: "book") -> None:
         self._check, self._book_name, self._has_run = check, book_name, False
         # These are the names that the statements left out so far would have set.
         self._missing: set[str] = set()
+        self._results: set[str] = set()  # The check's own statement sets these names.
 
     def visit_Module(self, cell: ast.Module) -> ast.Module:
         if book_made_in(cell) or any("only" in _names(one, ast.Store) for one in cell.body):
@@ -57,11 +70,20 @@ class OnlyOneCheck(ast.NodeTransformer):
         self._book = self._book_name()
         has_the_check = self._check in dict(checks_in(cell, self._book))
         if self._has_run and not has_the_check:
-            kept = [one for one in cell.body if _calls(one, self._book, ("summary",))]
+            kept = [one for one in cell.body if self._keeps_afterwards(one)]
         else:
             kept = [one for one in cell.body if self._keeps(one, has_the_check)]
         self._has_run |= has_the_check
         return ast.Module(kept, [])
+
+    def _keeps_afterwards(self, statement: ast.stmt) -> bool:
+        if _calls(statement, self._book, ("summary",)):
+            return True
+        reads = _names(statement, ast.Load)
+        if isinstance(statement, ast.Assert) and reads & self._results:
+            return not reads & self._missing
+        self._missing |= _names(statement, ast.Store)
+        return False
 
     def _keeps(self, statement: ast.stmt, has_the_check: bool) -> bool:
         is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
@@ -75,6 +97,8 @@ class OnlyOneCheck(ast.NodeTransformer):
             self._missing |= _names(statement, ast.Store)
             return False
         self._missing -= _names(statement, ast.Store)
+        if self._check in names:
+            self._results = _names(statement, ast.Store)
         return True
 
 

@@ -23,6 +23,7 @@ _SCHEDULER_KEYS: dict[str, list[Hyperparameter]] = {
     "max_momentum": [("momentum", None), ("betas", 0)],
 }
 _NOT_RESUMED = "follows a schedule that did not carry on from where it was before the restart"
+_OTHER_START = "starts from other hyperparameters than the workload's optimizer has"
 
 
 def distinct_readings(steps: Steps) -> list[int]:
@@ -86,11 +87,11 @@ class Schedule:
         for position, group in enumerate(self._param_groups()):
             names = [name_of[id(one)] for one in group["params"] if id(one) in name_of]
             history = [_recorded_values(ranks, reading, position, set(names)) for ranks in steps]
-            self._groups.append(_Group(names, history, _controlled(history) | _varying(history)))
-        # A run whose rate is always 0 trains nothing, so following it would test no update.
-        if not any(values.get(_RATE) for one in self._groups for values in one.history):
-            for one in self._groups:
-                one.followed.discard(_RATE)
+            followed = _controlled(history) | _varying(history)
+            # A group whose rate is always 0 trains nothing, so following it would test no update.
+            if not any(values.get(_RATE) for values in history):
+                followed.discard(_RATE)
+            self._groups.append(_Group(names, history, followed))
 
     def _param_groups(self) -> list[dict[str, Any]]:
         return getattr(self._optimizer, "param_groups", [])
@@ -116,19 +117,37 @@ class Schedule:
         first, last = (changed[0].history[index].get(_RATE) for index in (0, -1))
         return [Remark(Note.SCHEDULE_FOLLOWED, names=names, first=first, last=last)]
 
-    def not_resumed(self, restart_after: int | None) -> Iterator[Comparison]:
-        """Yield a failure if the schedule lost its place when the processes were restarted."""
-        if restart_after is None or restart_after >= len(self._steps):
-            return
-        counts = [ranks[0].hyperparameters.scheduler_steps for ranks in self._steps]
+    def faults(self, restart_after: int | None) -> Iterator[Comparison]:
+        """After the last step, yield the faults that following the run's values has hidden."""
+        for one in (one for one in self._groups if one.names):
+            # Only the second step shows that the optimizer changes a value by itself.
+            if one.changed - one.followed - _controlled(one.history):
+                yield _failure(1, one.names[0], _OTHER_START)
+        if restart_after is not None and restart_after < len(self._steps):
+            yield from self._not_resumed(restart_after)
+
+    def _not_resumed(self, restart_after: int) -> Iterator[Comparison]:
+        recorded = [ranks[0].hyperparameters for ranks in self._steps]
+        counts = [one.scheduler_steps for one in recorded]
+        # A scheduler that is built after the optimizer was loaded overwrites the restored rate.
+        differs = [one.differs_from_scheduler for one in recorded]
+        was_overwritten = differs[restart_after] and not any(differs[:restart_after])
         for one in (one for one in self._groups if one.names):
             for key in one.changed:
                 values = [found.get(key) for found in one.history]
                 own_counts = counts if key in _controlled(one.history) else [None] * len(counts)
-                if lost_its_place(values, own_counts, restart_after):
-                    number, name, floor = restart_after + 1, one.names[0], FULL_PRECISION.floor
-                    yield Comparison(number, 0, "update", name, 0.0, floor, problem=_NOT_RESUMED)
+                if was_overwritten or lost_its_place(values, own_counts, restart_after):
+                    yield _failure(restart_after + 1, one.names[0], _NOT_RESUMED)
                     break
+
+
+def _failure(step: int, name: str, problem: str) -> Comparison:
+    return Comparison(step, 0, "update", name, 0.0, FULL_PRECISION.floor, problem=problem)
+
+
+def _has_one_ratio(values: Sequence[Any]) -> bool:
+    ratios = [new / old for old, new in pairwise(values) if old and new]
+    return len(ratios) == len(values) - 1 and all(math.isclose(r, ratios[0]) for r in ratios)
 
 
 def lost_its_place(values: Sequence[object], counts: Sequence[int | None], restart: int) -> bool:
@@ -147,5 +166,7 @@ def lost_its_place(values: Sequence[object], counts: Sequence[int | None], resta
     advances = [new - old for old, new in pairwise(known)]
     fell_behind = advances.pop(restart - 1) < min(advances, default=0)
     # ExponentialLR needs no count, so it carries on correctly from the optimizer's restored rate.
+    if known[restart] < known[restart - 1]:
+        return len(set(values)) > 1 and not _has_one_ratio(values)
     points = list(zip(known, values, strict=True))
     return fell_behind and len(set(values)) > 1 and bool({*points[:restart]} & {*points[restart:]})

@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
-from ..core.formats.results import Note, Remark
+from ..core.formats.results import Comparison, Note, Problem, Remark
 from ..core.recording import Step, Table
 from ..judge.along_gradient import Replayed, compare_along_gradients
 from ..judge.assemble import Whole, assemble, seen_from
 from ..judge.compare import Expected, Ranks, Rows, Steps, compare_updates
 from ..judge.decide import first_finding
-from ..judge.tolerances import Precision
+from ..judge.tolerances import FULL_PRECISION, Precision
 from ..launch.in_rank.main import report_status
 from ..workloads.plan import Plan
 from .replay import OneProcess
 from .schedule import Schedule, distinct_readings
 from .sixteen_bits import Notice16Bits, Widen16Bits
+
+_LEAST_MOVED = 8  # Other rounding alone cannot keep this many elements where they were.
 
 
 @dataclass
@@ -146,10 +148,12 @@ class _OptimizerReplay:
     def _compare_whole_updates(self) -> tuple[Updates, bool]:
         """Return the comparisons, and whether the optimizer computed anything in 16 bits."""
         steppers, rows = self._steppers(widened=False), []
+        schedule = steppers[0].schedule
         for number, ranks, computed in self._replay(steppers):
             rows += self._compare(number, ranks, *computed)
-        schedule = steppers[0].schedule
-        rows = [*schedule.not_resumed(self.plan.loop.restart_after), *rows]
+            if schedule.notes():
+                rows += _lost_step(number, ranks, computed[1], self.rank)
+        rows = [*schedule.faults(self.plan.loop.restart_after), *rows]
         return Updates(rows, schedule.notes()), any(one.notice.seen for one in steppers)
 
     def _allow_for_16_bits(self, whole: Updates) -> Updates:
@@ -181,6 +185,25 @@ class _OptimizerReplay:
             compared_along |= doubtful
         note = Remark(Note.LOW_PRECISION_OPTIMIZER, names=sorted(compared_along))
         return Updates(rows, [*whole.notes, note] if compared_along else whole.notes)
+
+
+def _lost_step(number: int, ranks: Ranks, expected: Step, rank: int) -> Iterator[Comparison]:
+    """Early in a warm-up, a whole update is within the tolerance. It must still move something."""
+    have = seen_from(rank, assemble([step.weights for step in ranks]))
+    moved: dict[str, int] = {}
+    for name, record in expected.before.items():
+        after, own = expected.weights[name].values, have[name].load() if name in have else None
+        if own is None or not (record.values and after):
+            continue
+        before = record.values.load().cpu()
+        if own.dtype != before.dtype or not torch.equal(own, before):
+            return
+        moved[name] = int((after.load().cpu() != before).sum())
+    if sum(moved.values()) >= _LEAST_MOVED:
+        name = max(moved, key=moved.__getitem__)
+        yield Comparison(
+            number, rank, "update", name, 0.0, FULL_PRECISION.floor, True, Problem.LOST
+        )
 
 
 def _without(names: Collection[str], step: Step) -> Step:

@@ -18,6 +18,7 @@ from ...core.formats.timings import FOLDER
 from ...core.settings import Settings
 from ...core.system.files import make_new_directory, write_atomic
 from ...report.result import Result, Timing
+from ..cells import own_modules
 from ..status import Status
 from .grid import Cell
 
@@ -78,8 +79,9 @@ def fingerprint(cell: Cell, placed: Settings) -> str:
     sources = ["".join(one["source"]) for one in json.loads(cell.recipe.path.read_bytes())["cells"]]
     module, is_users, _ = placed.model.partition(":")
     file = getattr(sys.modules.get(module), "__file__", None) if is_users else None
-    workload = Path(file).read_bytes() if file else b""
-    parts = _environment(), cell.recipe.name, sources, asdict(placed), workload, cell.keep_going
+    files = [*own_modules(cell.recipe.path), *([Path(file)] if file else [])]
+    code = [path.read_bytes() for path in files]
+    parts = _environment(), cell.recipe.name, sources, asdict(placed), code, cell.keep_going
     return hashlib.sha256(repr((parts, cell.own_parameters)).encode()).hexdigest()[:16]
 
 

@@ -13,7 +13,7 @@ from ...core.system.files import write_new
 from ...core.system.paths import portable
 from ...launch.machine import Machine
 from ...report.result import Result
-from ..execute import execute
+from ..execute import RESULT_FILES, execute
 from ..status import Status, gravest, status_of_notebook
 from . import summary
 from .folder import Finished, Folder, fingerprint
@@ -40,7 +40,7 @@ def _execute(cell: Cell, directory: Path, on_progress: Callable[[str], None]) ->
         error = execute(notebook, output, parameters, watch, keep_going=cell.keep_going)
     except _OutOfTime as reached:
         error, timed_out = reached, True
-    paths = sorted(directory.glob("*.json"), key=lambda path: path.stat().st_mtime_ns)
+    paths = sorted(directory.glob(RESULT_FILES), key=lambda path: path.stat().st_mtime_ns)
     status, problem = status_of_notebook(
         list(map(Result.load, paths)), error, cuda_required=cell.settings.device == "cuda"
     )

@@ -85,9 +85,9 @@ def _checkpoint(what: str) -> tuple[str, str]:
     return f"The checkpoint {what}.", f"{fix}."
 
 
-def _nothing_sharded() -> tuple[str, str]:
+def _nothing_sharded(what: str) -> tuple[str, str]:
     return (
-        "Every rank holds the whole model, although the job is meant to divide it.",
+        f"{what}, although the job is meant to divide it.",
         "Apply the plan to the uncompiled model, and see whether its names match the model's. "
         "parallelize_module skips a name that it does not find.",
     )
