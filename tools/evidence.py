@@ -27,9 +27,8 @@ def _ran_on(recipe: str, results: list[Digest], on_a_gpu: list[Digest]) -> str:
     sentences = [f"{ran_on(Sweep(ran, {}))}, {over}." if ran else "None of it can run on a CPU."]
     if on_a_gpu:
         names = len({result["name"] for result in on_a_gpu})
-        sentences.append(
-            f"[{'One' if names == 1 else names} of its checks]({_DOCS}/gpu.md) also ran on {ran_on(Sweep(on_a_gpu, {}))}."
-        )
+        link = f"[{'One' if names == 1 else names} of its checks]({_DOCS}/gpu.md)"
+        sentences.append(f"{link} also ran on {ran_on(Sweep(on_a_gpu, {}))}.")
     return " ".join(sentences)
 
 
