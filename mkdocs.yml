@@ -99,7 +99,7 @@ markdown_extensions:
   - admonition
   - attr_list
   - md_in_html
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 

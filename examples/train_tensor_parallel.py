@@ -58,7 +58,7 @@ def main() -> None:
     # A foreach optimizer cannot mix DTensors and plain tensors in one group.
     sharded = [p for p in model.parameters() if isinstance(p, DTensor)]
     plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
-    optimizer = torch.optim.AdamW([{"params": sharded}, {"params": plain}])
+    optimizer = torch.optim.AdamW([{"params": group} for group in (sharded, plain)])
     # end recipe
 
     torch.manual_seed(1)  # Tensor-parallel ranks share a batch.

@@ -23,12 +23,15 @@ def _quoted(results: list[Digest]) -> str:
 
 def _ran_on(recipe: str, results: list[Digest], on_a_gpu: list[Digest]) -> str:
     ran = [result for result in results if result["verdict"] != "unsupported"]
-    over = "as XLA's CPU devices" if recipe == "xla" else "over gloo"
+    over = "as XLA's CPU devices" if recipe == "xla" else f"over [gloo]({_DOCS}/glossary.md#gloo)"
     sentences = [f"{ran_on(Sweep(ran, {}))}, {over}." if ran else "None of it can run on a CPU."]
     if on_a_gpu:
         names = len({result["name"] for result in on_a_gpu})
         link = f"[{'One' if names == 1 else names} of its checks]({_DOCS}/gpu.md)"
-        sentences.append(f"{link} also ran on {ran_on(Sweep(on_a_gpu, {}))}.")
+        gpu = ran_on(Sweep(on_a_gpu, {}))
+        sentences.append(
+            f"{link} {'also ' if ran else ''}ran on {gpu}, from an earlier version of this page."
+        )
     return " ".join(sentences)
 
 

@@ -102,11 +102,13 @@ class NotebookPage:
 
     def _ending(self, harness: list[str]) -> list[str]:
         name = self._path.stem
-        command = "scripts/xla run" if name == "xla" else f"compile-cookbook run {name}"
+        command = f"compile-cookbook run {name}"
+        how = "[Install the package](../../getting-started.md#install) and run this command"
+        if name == "xla":
+            command, how = "scripts/xla run", "Run this command in a clone of the repository"
         return [
             "## Run this page yourself",
-            f"[Install the package](../../getting-started.md#install) and run this command, or "
-            f"[download the notebook]({name}/{name}.ipynb) and open it in Jupyter.",
+            f"{how}, or [download the notebook]({name}/{name}.ipynb) and open it in Jupyter.",
             f"```sh\n{command}\n```",
             '<details class="set-up" markdown="1">\n'
             "<summary>The parameters, and how the recipe is checked</summary>",
