@@ -47,6 +47,7 @@ nav:
       - Tuning: speed.md
   - Tools for your own job:
       - check-your-script.md
+      - compare.md
       - Find where to compile: advise.md
       - Check from Python and pytest: notebooks/integrations/your_script.ipynb
       - troubleshooting.md
@@ -58,6 +59,7 @@ nav:
       - check-evidence.md
   - Reference:
       - check.md
+      - training.md
       - sandbox.md
       - parity.md
       - results.md

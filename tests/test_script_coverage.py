@@ -1,4 +1,4 @@
-"""The samples in cases/coverage and cases/programs, checked as a user would: with no --steps."""
+"""The samples in three folders of cases/, checked as a user would: with no --steps."""
 
 import csv
 import re
@@ -26,7 +26,7 @@ def samples(folder):
         yield pytest.param(CASES / folder / name, options, verdict, int(status), pattern, id=name)
 
 
-COVERAGE = list(samples("coverage"))
+COVERAGE = [*samples("coverage"), *samples("training")]
 # For these, the fix must be one that the check has seen work.
 SEEN_TO_WORK = {
     "policy_update.py": "Python float passed to compiled code as a tensor",
@@ -47,10 +47,12 @@ def run(path, args, options, folder):
 def test_a_sample_gets_its_verdict(path, options, verdict, status, pattern, tmp_path):
     result = run(path, [], options, tmp_path)
     print(repr(result))
-    assert result.verdict == verdict
-    assert int(verdict != "pass" or bool(result.warnings)) == status
-    said = [result.reason, result.fix or "", *(found.message for found in result.warnings)]
+    assert result.verdict in verdict.split("|")
+    assert int(result.verdict != "pass" or bool(result.warnings)) == status
+    said = [result.reason, result.fix or "", *(f"{w.message} {w.fix}" for w in result.warnings)]
     assert re.search(pattern, " ".join(said))
+    others = [one for one in result.warnings if one.kind != "checkpoint_does_not_load"]
+    assert path.parent.name != "training" or len(others) == 1
     if change := SEEN_TO_WORK.get(path.name):
         assert change in result.cause.change
         assert not re.search("Delete the cache|bubble|1F1B|backend=", result.fix)

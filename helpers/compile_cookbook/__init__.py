@@ -10,9 +10,19 @@ if TYPE_CHECKING:
     from .recipe.job import Job
     from .report.result import Result
     from .script.check import check_script
+    from .script.compare import compare_lines
     from .workloads import Workload
 
-__all__ = ["CheckFailed", "Cookbook", "Job", "Result", "UsageError", "Workload", "check_script"]
+__all__ = [
+    "CheckFailed",
+    "Cookbook",
+    "Job",
+    "Result",
+    "UsageError",
+    "Workload",
+    "check_script",
+    "compare_lines",
+]
 
 # Neither the command line nor a process that a checked script starts should wait for these.
 _LAZY = {
@@ -21,6 +31,7 @@ _LAZY = {
     "Result": ".report.result",
     "Workload": ".workloads",
     "check_script": ".script.check",
+    "compare_lines": ".script.compare",
 }
 
 

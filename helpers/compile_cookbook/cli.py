@@ -1,7 +1,7 @@
 """The `compile-cookbook` command. It uses Click, since Typer cannot repeat a two-value option."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from .core.settings import writable_directory
 from .core.system.text import printable
 from .launch.machine import Machine, require_reachable
 from .script import launching, request
+from .script.lines import request_for
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -168,13 +169,15 @@ def sweep(file: Path, out: str | None) -> None:
         raise SystemExit(run_sweep(found, directory, _console()))
 
 
-_SCRIPT_OPTIONS = [
+_FORM_OPTIONS = [
     click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for torchrun -m."),
     click.option(
         "--command",
         is_flag=True,
         help="The rest of the line is a command that starts its own ranks.",
     ),
+]
+_RUN_OPTIONS = [
     click.option("--device", metavar="cpu", help="Run a script that was written for CUDA on CPUs."),
     click.option(
         "--world-size",
@@ -219,6 +222,10 @@ _SCRIPT_OPTIONS = [
     ),
     click.option("--json", "json_file", metavar="FILE", help="Write the result there as JSON."),
     click.option("--junit", metavar="FILE", help="Write the result there as JUnit XML."),
+]
+_SCRIPT_OPTIONS = [
+    *_FORM_OPTIONS,
+    *_RUN_OPTIONS,
     click.argument("script"),
     click.argument("args", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED),
 ]
@@ -232,17 +239,21 @@ def _takes_a_script(function: Any) -> click.Command:
     return main.command(context_settings=settings)(function)
 
 
-def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[str, Any]) -> None:
+def _run_script(
+    run: Callable[..., Any], parameters: dict[str, Any], lines: Sequence[str] = ()
+) -> None:
     """Validate the options, call `run`, print its report, and exit with the matching status."""
     json_file, junit, strict = (parameters.pop(name) for name in ("json_file", "junit", "strict"))
     ignored = parameters.pop("ignore")
     refused = {kind for kind in WarningKind if strict and kind not in ignored}
     with _usage_errors():
-        asked = request.ScriptRequest.of(**parameters)
-        json = check_command.target("--json", json_file, asked.path)
-        junit_xml = check_command.target("--junit", junit, asked.path)
-        launching.start_agents(asked)
-        found = run(asked)
+        asked = [request_for(line, **parameters) for line in lines]
+        asked = asked or [request.ScriptRequest.of(**parameters)]
+        for one in asked:
+            json = check_command.target("--json", json_file, one.path)
+            junit_xml = check_command.target("--junit", junit, one.path)
+        launching.start_agents(asked[0])
+        found = run(*asked)
     status = check_command.report(
         found, _console(), refused=refused, json=json, junit_xml=junit_xml
     )
@@ -255,6 +266,11 @@ def _run_script(run: Callable[[request.ScriptRequest], Any], parameters: dict[st
     is_flag=True,
     help="Ask only whether compiled code ran, matches eager in the first steps, and keeps the "
     "replicas equal. Do not search for the cause of a failure.",
+)
+@click.option(
+    "--resume",
+    metavar='"ARGS"',
+    help="The further arguments with which the script resumes from the checkpoint that it saved.",
 )
 def check(**parameters: Any) -> None:
     """Check an unmodified training script, module or command.
@@ -274,6 +290,33 @@ def check(**parameters: Any) -> None:
         return run_request(asked)
 
     _run_script(run, parameters)
+
+
+def _with_run_options(function: Any) -> Any:
+    for option in reversed(_RUN_OPTIONS):
+        function = option(function)
+    return function
+
+
+@main.command(context_settings={"show_default": True})
+@_with_run_options
+@click.argument("lines", metavar='"LINE A" "LINE B"', nargs=2)
+def compare(lines: tuple[str, str], **parameters: Any) -> None:
+    """Say whether two launch lines train alike, whatever their ranks and their sharding.
+
+    Give each line in quotes, as you would type it. A line that starts with a Python file runs as
+    under torchrun. Four steps are compared by default: their losses, gradients and updates.
+    It changes none of your files, and uploads nothing.
+
+    Exit status: 0 they agree, 1 they differ or one fails, 2 wrong usage, 3 could not be judged.
+    """
+
+    def run(first: request.ScriptRequest, second: request.ScriptRequest) -> object:
+        from .script.compare import compare_requests
+
+        return compare_requests(first, second)
+
+    _run_script(run, parameters, lines)
 
 
 @_takes_a_script

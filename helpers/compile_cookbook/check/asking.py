@@ -11,7 +11,7 @@ from typing import Protocol, Self
 from ..core.formats.results import Cause, Comparison, Question, Remark
 from ..core.recording import Recording
 from ..core.spec import RankChange, RunSpec
-from ..instrument.changes import FollowGradients
+from ..instrument.changes import FollowGradients, OnlyProcessGroups
 from ..judge.compare import Steps
 from ..judge.decide import Decision, Evidence, decide
 from ..judge.tolerances import Precision
@@ -48,6 +48,8 @@ class Check:
     quick: bool = False
     divides_model: bool = False  # The job has tensor-parallel ranks or pipeline stages.
     is_tensor_parallel: bool = False
+    resume_arguments: tuple[str, ...] = ()
+    may_write_files: bool = False  # The sandbox may let a script's writes through.
     notes: tuple[Remark, ...] = ()  # These say why the runs are specified as they are.
     cause_search: CauseSearch = CauseSearch.FURTHER_RUNS
     # It can find that a failure comes from the machine or the sandbox, and not from the job.
@@ -56,6 +58,11 @@ class Check:
     @property
     def leader(self) -> RunSpec:
         return self.compiled.follows or self.compiled
+
+    @property
+    def launch_changes(self) -> tuple[RankChange, ...]:
+        """The changes without which the job does not start correctly."""
+        return tuple(one for one in self.eager.changes if isinstance(one, OnlyProcessGroups))
 
     def with_compiled(self, compiled: RunSpec) -> Self:
         eager = replace(self.eager, follows=compiled) if self.eager.follows else self.eager
@@ -134,6 +141,11 @@ class Compared:
     @cached_property
     def decision(self) -> Decision:
         return decide(self.evidence)
+
+    @property
+    def trains_as_written(self) -> bool:
+        """Whether the job is sound enough for further runs to say more about it."""
+        return self.decision.verdict in ("pass", "not_compiled")
 
 
 @dataclass(frozen=True)

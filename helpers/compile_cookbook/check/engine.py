@@ -15,6 +15,7 @@ from .questions import (
     divided,
     loads_and_copies,
     one_process,
+    resuming,
 )
 from .questions.matches_baseline import with_coverage
 from .second_opinions import with_second_opinions
@@ -26,6 +27,7 @@ _FURTHER_QUESTIONS = {
     Question.LOADS_AND_COPIES: loads_and_copies.ask,
     Question.CHECKPOINT_LOADS: checkpoint.ask,
 }
+_ONLY_FOR_SCRIPTS = {Question.RESUMES_CORRECTLY: resuming.ask}
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ def run_check(check: Check) -> Findings:
     if check.divides_model:
         answers.append(divided.ask(main))
 
-    for question, ask in _FURTHER_QUESTIONS.items():
+    further = _FURTHER_QUESTIONS | (_ONLY_FOR_SCRIPTS if check.is_script else {})
+    for question, ask in further.items():
         if question is not compared.numbers.question:
             left_out = Answer(question, skipped="A quick check leaves this out.")
             answers.append(left_out if check.quick else ask(main))

@@ -29,6 +29,11 @@ class Runs(ABC):
             self._made[spec] = store, self._launch(spec, store, followed)
         return self._made[spec][1]
 
+    def store(self, spec: RunSpec) -> Store:
+        """Return where the run's records are, for a change that makes another run read them."""
+        self.get(spec)
+        return self._made[spec][0]
+
     def logs(self, first: int = 0) -> dict[str, str]:
         """What each rank printed, in all runs but the `first` ones."""
         recordings = [recording for _, recording in self._made.values()][first:]

@@ -1,4 +1,4 @@
-"""`check` and `advise`: showing a result, and writing the files that were asked for."""
+"""`check`, `compare` and `advise`: showing a result, and writing the files that were asked for."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -44,7 +44,7 @@ def _junit(result: Result | Advice, status: Status, refused: Collection[WarningK
     What could not be judged is an error, since a skipped test would leave the job green.
     """
     root = ElementTree.Element("testsuites")
-    command = "advise" if isinstance(result, Advice) else "check"
+    command = "advise" if isinstance(result, Advice) else result.recipe
     suite = junit.add_suite(root, f"compile-cookbook {command}", result.seconds)
     mark = {Status.PASSED: None, Status.FAILED: "failure"}.get(status, "error")
     junit.add_case(suite, result.name, result.seconds, mark, repr(result))

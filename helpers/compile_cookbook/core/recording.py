@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, Protocol
 
+from .by_name import NamedStep, SampleDigests
 from .formats.results import Failure, RankFacts, Remark
 from .observations import Call, Compilation, Inspection, Probe, Save
 from .placements import CompileSites, Times
 from .topology import Layout
+from .training import SavedFile, Snapshot, Training
 
 if TYPE_CHECKING:  # The command line reads results without waiting for torch.
     import torch
@@ -207,3 +209,12 @@ class Recording:
     ended_early: list[Failure] = field(default_factory=list)
     # The compiler's environment variables that a script set after the check had imported Dynamo.
     late_variables: dict[str, str] = field(default_factory=dict)
+    # Only a script's runs have the remaining fields. These five have an entry for each rank.
+    training: list[Training] = field(default_factory=list)
+    saved_files: list[list[SavedFile]] = field(default_factory=list)
+    snapshots: list[list[Snapshot]] = field(default_factory=list)
+    files_read: list[dict[str, str]] = field(default_factory=list)  # Each path has its line.
+    sample_digests: list[SampleDigests] = field(default_factory=list)
+    named_steps: list[list[NamedStep]] = field(default_factory=list)  # Indexed like `steps`.
+    written: frozenset[str] = frozenset()  # The files that the run created or changed.
+    seconds: float = 0.0

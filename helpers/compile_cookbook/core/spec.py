@@ -39,6 +39,12 @@ class RunSpec:
     new_interpreters: bool = False  # Otherwise the ranks are forked, wherever that is safe.
     variables: tuple[tuple[str, str], ...] = ()  # These are set before a rank imports torch.
     repetition: int = 0  # Set this to make an otherwise equal run a second time.
+    arguments: tuple[str, ...] = ()  # These are added to a script's own.
+    # The run starts with the files that this other run wrote, which must have `keeps_files` set.
+    files_from: RunSpec | None = None
+    keeps_files: bool = False
+    # A run that the job may not survive, such as one with fewer ranks, gets a shorter time limit.
+    seconds: float | None = field(default=None, compare=False)
 
     def get(self, kind: type[Change]) -> Change | None:
         return next((change for change in self.changes if isinstance(change, kind)), None)

@@ -3,9 +3,9 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .by_name import NamedStep
 from .formats.results import Failure, RankFacts
 from .observations import Compilation, Inspection
 from .placements import CompileSites, Times
@@ -20,6 +21,7 @@ from .projection import projection
 from .recording import Event, Projected, Recording, Step, Values
 from .steps import side_by_side
 from .system.files import safe_stem, write_atomic, write_new
+from .training import Training
 
 T = TypeVar("T")
 _LARGEST_INLINE_BYTES = 2048
@@ -38,6 +40,15 @@ RecordKind = Literal[
     "sites",
     "times",
     "variables",
+    "training",
+    "worker",
+    "saved_files",
+    "snapshots",
+    "files_read",
+    "named",
+    "kept",
+    "samples",
+    "sample_digests",
 ]
 
 
@@ -195,7 +206,17 @@ class Store:
             compile_sites=latest("sites", CompileSites()),
             times=latest("times", Times()),
             late_variables=self.get("variables", 0, [0]) or {},
+            training=[self.get("training", rank, [0]) or Training() for rank in ranks],
+            saved_files=[self.get("saved_files", rank, [0]) or [] for rank in ranks],
+            snapshots=[self.get("snapshots", rank, [0]) or [] for rank in ranks],
+            files_read=[self.get("files_read", rank, [0]) or {} for rank in ranks],
+            named_steps=self._named_steps(ranks),
+            sample_digests=[self.get("sample_digests", rank, [0]) or [] for rank in ranks],
         )
+
+    def _named_steps(self, ranks: Collection[int]) -> list[list[NamedStep]]:
+        steps = ([self.get("named", rank, [number]) for rank in ranks] for number in count(1))
+        return list(takewhile(lambda step: step and all(step), steps))
 
     def _steps(self, rank: int, numbers: range) -> list[Step]:
         steps = list(takewhile(bool, (self.get("step", rank, [number]) for number in numbers)))

@@ -150,6 +150,10 @@ class OptimizerHooks:
             self._watch_deepspeed()
             self._recorder.graphs.activity.backward_calls += 1
             self._recorder.backward_passes += 1
+            if not torch_private.is_being_traced():
+                with observing():
+                    for listener in self._recorder.on_backward:
+                        listener()
             if self._unclipped:
                 self._unclipped.before_backward()
             # A pass on the meta device or on fake tensors, as for counting FLOPs, has no loss.

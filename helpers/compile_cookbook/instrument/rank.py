@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ..core.by_name import Operations
 from ..core.spec import RunSpec
 from ..core.store import Store
+from .optimizers import Optimizers
+from .passes import Passes
 from .recorder import Recorder
 
 
@@ -26,12 +29,23 @@ class Rank:
     runs_until_settled: bool = False
     runs_to_step: int = 0
     records_to_step: int = 0
+    # If this is set, it alone decides when the rank has taken enough steps.
+    has_enough_steps: Callable[[], bool] | None = None
+    operations: Operations = field(default_factory=Operations)  # Those of the current step.
 
     @cached_property
     def recorder(self) -> Recorder:
         """The recorder is created on first use, because its hooks would slow a timed run."""
         options = self.recorder_options
         return Recorder(self.store, self.followed, compiled=self.spec.compiled, **options)
+
+    @cached_property
+    def passes(self) -> Passes:
+        return Passes()
+
+    @cached_property
+    def optimizers(self) -> Optimizers:
+        return Optimizers(self.recorder)
 
     def apply_changes(self) -> None:
         for change in self.spec.changes:

@@ -55,6 +55,8 @@ class OpenStep:
     with_gradient: set[str] = field(default_factory=set)
     unclipped: dict[str, TensorRecord] = field(default_factory=dict)
     hyperparameters: Hyperparameters = field(default_factory=Hyperparameters)  # A listener sets it.
+    # This is False for a step that only creates an optimizer's state, as `get_state_dict` takes.
+    follows_backward: bool = False
 
     @cached_property
     def names(self) -> dict[int, str]:
@@ -92,6 +94,9 @@ class Recorder:
         self.on_compile: list[Callable[[CompiledGraph], None]] = []
         self.on_begin: list[Callable[[OpenStep], None]] = []
         self.on_end: list[Callable[[int, OpenStep, Activity], None]] = []
+        self.on_backward: list[Callable[[], None]] = []
+        # These get the names whose gradients have just been recorded, before the update.
+        self.on_gradients: list[Callable[[OpenStep, list[str]], None]] = []
         # These may change the weights after the update, before the weights are recorded.
         self.on_updated: list[Callable[[OpenStep], None]] = []
         self.graphs = watcher(self._note_compile)
@@ -233,6 +238,9 @@ class Recorder:
                 following.take_gradients(updated, table, theirs, self.number)
         elif self._projected and not self._followed:
             following.take_gradients(updated, table, table, self.number)
+        step.follows_backward = self.backward_passes > self._backward_passes_before
+        for listener in self.on_gradients:
+            listener(step, list(updated))
         return table
 
     @torch.no_grad()

@@ -60,6 +60,9 @@ class Stopper:
         self._last_step = now
         wants_to_record = recorder.keeps_tensors and self._needs_more_steps(hooks)
         goes_on = wants_to_record or steps < self._rank.runs_to_step or self._awaits_recompiles()
+        if self._rank.has_enough_steps:
+            goes_on = not self._rank.has_enough_steps()
+            wants_to_record &= goes_on
         own = _Progress(recorder.iterations, steps, wants_to_record, goes_on)
         self._publish(own)
         if wants_to_record:

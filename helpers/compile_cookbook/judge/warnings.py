@@ -60,7 +60,7 @@ def loss_not_finite(compiled_run: Recording, eager_run: Recording) -> Iterator[R
             return
 
 
-def _are_data_parallel(eager_run: Recording, one: int, other: int) -> bool:
+def are_data_parallel(eager_run: Recording, one: int, other: int) -> bool:
     """Return whether two ranks are data-parallel peers, which should get different batches."""
     if wrapped := eager_run.inspections[one].data_ranks:
         return other in wrapped
@@ -84,7 +84,7 @@ def same_batches(eager_run: Recording) -> Iterator[Remark]:
         batches = [inspections[rank].batches[start:] for rank in (one, other)]
         same = any(batches[0]) and batches[0] == batches[1]
         same &= same_loss or inspections[one].random_forward
-        if same and _are_data_parallel(eager_run, one, other):
+        if same and are_data_parallel(eager_run, one, other):
             yield Remark(WarningKind.SAME_BATCHES, ranks=[one, other])
             return
 

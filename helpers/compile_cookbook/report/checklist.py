@@ -12,6 +12,12 @@ TITLES = {
     Question.DATA_AND_UPDATES: "Data and updates",
     Question.LOADS_AND_COPIES: "Loads and copies",
     Question.CHECKPOINT_LOADS: "Checkpoint loads",
+    Question.RESUMES_CORRECTLY: "Resumes correctly",
+    Question.SAME_START: "Same weights",
+    Question.SAME_DATA: "Same data",
+    Question.LOSSES_AGREE: "Losses agree",
+    Question.GRADIENTS_AGREE: "Gradients agree",
+    Question.UPDATES_AGREE: "Updates agree",
 }
 COLOURS = {
     "ok": "#1a7f37",

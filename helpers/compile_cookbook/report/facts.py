@@ -21,6 +21,8 @@ def heading(result: ResultData) -> str:
 
 def setup(result: ResultData) -> str:
     """Describe the run's settings, leaving out any that a script stopped too early to show."""
+    if result.recipe == "compare":  # Its checklist describes each of its two runs.
+        return f"{count(result.steps, 'step')} of each line could be compared"
     mode = "" if result.mode == "default" else f" ({result.mode})"
     group = result.dist_backend and result.device != "xla"
     parts = [

@@ -28,6 +28,17 @@ _WARNINGS = {
     WarningKind.CHECKPOINT_DOES_NOT_LOAD: "Its checkpoint does not restore the trained model.",
     WarningKind.GRADIENTS_NOT_TESTED: "Many gradients were too small to test.",
     WarningKind.NOTHING_SHARDED: "Nothing is sharded.",
+    WarningKind.DIFFERS_FROM_ONE_PROCESS: "It does not train what one process would.",
+    WarningKind.NOT_RESTORED: "Resuming does not restore all of its state.",
+    WarningKind.RESUME_FAILS: "It fails when it resumes.",
+    WarningKind.SAME_NOISE: "The ranks draw the same noise.",
+    WarningKind.SAME_IN_WORKERS: "The loader's workers repeat each other.",
+    WarningKind.SAME_EACH_EPOCH: "Each epoch repeats the first.",
+    WarningKind.RATES_DIFFER: "The ranks follow different schedules.",
+    WarningKind.UNTIED_WEIGHTS: "Tied weights are trained apart.",
+    WarningKind.NEVER_CLEARED: "Gradients are never cleared.",
+    WarningKind.UPDATES_ROUNDED_AWAY: "Most updates are lost to rounding.",
+    WarningKind.RATE_IS_ZERO: "The learning rate reaches 0 before training ends.",
 }
 
 

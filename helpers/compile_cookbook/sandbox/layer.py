@@ -71,6 +71,12 @@ class Layer:
             self.memory.parent.mkdir(mode=0o700, exist_ok=True)
             self.memory.mkdir()
 
+    def inherit(self, earlier: "Layer") -> None:
+        """Start with the files that an earlier run wrote. That run's layer loses them."""
+        self.overlay.inherit(earlier.overlay)
+        earlier.upper.replace(self.upper)
+        earlier.upper.mkdir()
+
     def variables(self) -> dict[str, str]:
         """For the job's environment."""
         if not self.library:

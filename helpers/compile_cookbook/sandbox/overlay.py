@@ -6,6 +6,7 @@ Whatever no overlay covers is made read-only.
 """
 
 import ctypes
+import hashlib
 import json
 import os
 import shutil
@@ -105,6 +106,14 @@ class Overlay:
         covered = json.loads(file.read_bytes())
         return {Path(folder): self.directory / name / "upper" for folder, name in covered.items()}
 
+    def inherit(self, earlier: "Overlay") -> None:
+        """Take over what was written in an earlier overlay. Call this before `enter`."""
+        for folder, upper in earlier.layers().items():
+            upper.rename(self._inherited(folder))
+
+    def _inherited(self, folder: Path) -> Path:
+        return self.directory / f"inherited-{hashlib.sha256(bytes(folder)).hexdigest()[:16]}"
+
     def _unshare(self) -> None:
         namespaces.unshare(namespaces.MOUNT)
         _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)
@@ -119,9 +128,11 @@ class Overlay:
         """Make the overlay's own folders, and return its options."""
         upper, work = self.directory / name / "upper", self.directory / name / "work"
         work.mkdir(parents=True)
+        if (inherited := self._inherited(folder)).exists():
+            inherited.rename(upper)
         # Without root, the kernel cannot copy up a folder of another owner on the way to a file.
         (upper / (self.cwd.relative_to(folder) if folder in self.cwd.parents else "")).mkdir(
-            parents=True
+            parents=True, exist_ok=True
         )
         shutil.copymode(folder, upper)
         upper.chmod(upper.stat().st_mode | 0o700)

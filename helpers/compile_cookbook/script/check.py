@@ -24,6 +24,7 @@ def check_script(
     device: str | None = None,
     out: str | os.PathLike[str] | None = None,
     quick: bool = False,
+    resume: str | Sequence[object] | None = None,
     allow_writes: bool = False,
     allow_network: bool = False,
 ) -> Result:
@@ -40,6 +41,9 @@ def check_script(
     A `quick` check asks only whether compiled code ran, whether it matches eager in the first
     steps, and whether the replicas agree. It does not search for the cause of a failure.
 
+    If the script saves a checkpoint, it is started again on those files. `resume` has any further
+    arguments that it needs in order to load them.
+
     The job changes none of your files, and uploads nothing. `allow_network` lets it send, and
     `allow_writes` runs it even where its writes cannot be contained.
 
@@ -48,7 +52,7 @@ def check_script(
     """
     options: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
     options |= {"world_size": world_size, "steps": steps, "timeout": timeout, "quick": quick}
-    options |= {"allow_writes": allow_writes, "allow_network": allow_network}
+    options |= {"allow_writes": allow_writes, "allow_network": allow_network, "resume": resume}
     return run_request(ScriptRequest.of(script, args, **options))
 
 

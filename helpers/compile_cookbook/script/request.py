@@ -59,6 +59,13 @@ def _find_module(name: str) -> Path:
     return Path(spec.origin or os.getcwd())
 
 
+def split_line(what: str, line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise UsageError(f"{what} cannot be split into words: {error}, in {line}") from None
+
+
 def search_path() -> str:
     """Return a PATH that finds this environment's launchers and ninja, even if it is not active."""
     return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
@@ -96,6 +103,7 @@ class ScriptRequest:
     allow_network: bool = False
     quick: bool = False
     has_step_limit: bool = False  # The user said how many steps to check.
+    resume: tuple[str, ...] = ()  # The further arguments with which the script resumes.
 
     @classmethod
     def of(
@@ -111,6 +119,7 @@ class ScriptRequest:
         allow_network: bool = False,
         quick: bool = False,
         steps: object = None,
+        resume: str | Sequence[object] | None = None,
         **parameters: object,
     ) -> Self:
         """Validate the arguments of `check_script`, and raise UsageError if one is wrong."""
@@ -129,9 +138,11 @@ class ScriptRequest:
         folder = None if out is None else writable_directory("--out", os.fspath(out))
         path = path or _find_script(argv[0], argv[1:])
         allowed = allow_writes, allow_network
-        return cls(
-            path, argv, settings, folder, form, bool(device), *allowed, quick, steps is not None
-        )
+        if quick and resume:
+            raise UsageError("A quick check does not test resuming. Leave out --quick or --resume.")
+        words = split_line("--resume", resume) if isinstance(resume, str) else resume or ()
+        options = bool(device), *allowed, quick, steps is not None, tuple(map(str, words))
+        return cls(path, argv, settings, folder, form, *options)
 
     @property
     def name(self) -> str:

@@ -1,5 +1,6 @@
 """Launching the runs of a script, each in a sandbox of its own."""
 
+import math
 import re
 import tempfile
 import time
@@ -16,6 +17,7 @@ from ..core.system import scratch
 from ..launch.client import Launcher
 from ..launch.protocol import Outcome
 from ..launch.watch.failures import last_output
+from ..sandbox.layer import Layer
 from ..sandbox.protection import Ending, Sandbox
 from ..sandbox.written import Written
 from .failures import for_its_author
@@ -43,8 +45,12 @@ class ScriptRuns(Runs):
         # runs are removed.
         self.written, self.wrote_from_substitute_gradients = Written(), False
         self._has_compiled_run = False
+        self._kept_layers: dict[RunSpec, Layer] = {}
 
     def _launch(self, spec: RunSpec, store: Store, followed: Store | None) -> Recording:
+        if spec.files_from:
+            self.get(spec.files_from)
+        started = time.monotonic()
         instructions, outcome, written = self._attempt(spec.label, spec, store, followed)
         while written is None:  # The sandbox has changed, and the same run must be made again.
             instructions.layer.discard()
@@ -54,10 +60,14 @@ class ScriptRuns(Runs):
         if spec.compiled and not self._has_compiled_run:
             self.written, self._has_compiled_run = written, True
             self.wrote_from_substitute_gradients = Event.PROJECTED in store.events()
+        elif spec.keeps_files:
+            self._kept_layers[spec] = instructions.layer
         else:
             instructions.layer.discard()
         world_size = len(self.get(spec.follows).ranks if spec.follows else outcome.logs)
-        return _read_recording(store, outcome, max(1, world_size))
+        recording = _read_recording(store, outcome, max(1, world_size))
+        paths = frozenset(map(str, [*written.new, *written.changed]))
+        return replace(recording, written=paths, seconds=time.monotonic() - started)
 
     def _attempt(
         self, label: str, spec: RunSpec, store: Store, followed: Store | None
@@ -66,7 +76,14 @@ class ScriptRuns(Runs):
         launcher, directory = self._launcher, self._launcher.new_directory()
         layer = self.sandbox.new_layer(directory.path.name, directory.file("stop"))
         request = self._request.as_command() if spec.world_size is None else self._request
-        deadline = time.time() + request.settings.timeout
+        if spec.files_from in self._kept_layers:
+            layer.inherit(self._kept_layers.pop(spec.files_from))
+        timeout = min(request.settings.timeout, spec.seconds or math.inf)
+        settings, argv = (
+            replace(request.settings, timeout=timeout),
+            [*request.argv, *spec.arguments],
+        )
+        request, deadline = replace(request, settings=settings, argv=argv), time.time() + timeout
         instructions = RunInstructions(
             request,
             spec,

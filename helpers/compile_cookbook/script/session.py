@@ -50,9 +50,11 @@ class Session:
         eager, notes = eager.changed(changes.Inspect(), *eager_changes), tuple[Remark, ...]()
         has_gpus = bool(self.machine.gpus)
         blame = partial(blame_surroundings, request, self.runs.sandbox, has_gpus)
+        if goes_further and not request.quick:
+            eager = eager.changed(changes.WatchTraining())
         if goes_further and not (request.quick or request.has_step_limit):
             eager, notes = how_far.allow(eager, request)
-        eager = self._find_how_to_start(eager)
+        eager = self.find_how_to_start(eager)
         if eager.get(changes.GoFurther):
             eager, notes = how_far.settle(eager, self.runs, blame)
         kept = tuple(change for change in eager.changes if not change.only_in_main_run)
@@ -67,12 +69,14 @@ class Session:
             settings.timeout,
             is_script=True,
             quick=request.quick,
+            resume_arguments=request.resume,
+            may_write_files=request.allow_writes,
             cause_search=cause_search,
             blame_surroundings=blame,
             notes=notes,
         )
 
-    def _find_how_to_start(self, spec: RunSpec) -> RunSpec:
+    def find_how_to_start(self, spec: RunSpec) -> RunSpec:
         """Make the run, and adjust `spec` and repeat until the script is started correctly."""
         events = self.runs.get(spec).events
         if Event.SETS_VARIABLES in events:
@@ -85,7 +89,7 @@ class Session:
             adjusted = spec.changed(changes.OnlyProcessGroups())
         else:
             return spec
-        return spec if adjusted == spec else self._find_how_to_start(adjusted)
+        return spec if adjusted == spec else self.find_how_to_start(adjusted)
 
     def judge(self, check: Check) -> Result:
         """Make the remaining runs of `check`, and return its result."""

@@ -13,6 +13,7 @@ from ...instrument.changes import (
     RecordToStep,
     RoundingNoise,
     RunToStep,
+    WatchTraining,
 )
 from ...judge import runs as judge
 from ...judge.compare import Steps, has_signal
@@ -36,7 +37,7 @@ class EagerBaseline:
         compiled = check.runs.get(check.compiled)
         if eager.failures and not compiled.failures and check.eager.get(Inspect):
             # The inspection's hooks are the only other difference between the two runs.
-            pair = self.record(check.with_eager(check.eager.without(Inspect)))
+            pair = self.record(check.with_eager(check.eager.without(Inspect, WatchTraining)))
             if pair.eager and not pair.eager.failures:
                 return replace(pair, notes=[*pair.notes, Remark(Note.NOT_INSPECTED)])
             return pair

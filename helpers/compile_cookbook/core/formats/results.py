@@ -112,6 +112,8 @@ class Note(StrEnum):
     UNTESTED_TORCH = auto()
     SCHEDULE_FOLLOWED = auto()
     LOW_PRECISION_OPTIMIZER = auto()
+    RESUMES_ELSEWHERE = auto()
+    COMPARED_WHEN_HELD = auto()
 
 
 class WarningKind(StrEnum):
@@ -126,6 +128,17 @@ class WarningKind(StrEnum):
     CHECKPOINT_DOES_NOT_LOAD = auto()
     GRADIENTS_NOT_TESTED = auto()
     NOTHING_SHARDED = auto()
+    DIFFERS_FROM_ONE_PROCESS = auto()
+    NOT_RESTORED = auto()
+    RESUME_FAILS = auto()
+    SAME_NOISE = auto()
+    SAME_IN_WORKERS = auto()
+    SAME_EACH_EPOCH = auto()
+    RATES_DIFFER = auto()
+    UNTIED_WEIGHTS = auto()
+    NEVER_CLEARED = auto()
+    UPDATES_ROUNDED_AWAY = auto()
+    RATE_IS_ZERO = auto()
 
 
 class Question(StrEnum):
@@ -140,6 +153,13 @@ class Question(StrEnum):
     DATA_AND_UPDATES = auto()
     LOADS_AND_COPIES = auto()
     CHECKPOINT_LOADS = auto()
+    RESUMES_CORRECTLY = auto()
+    # Only `compare` asks the remaining questions.
+    SAME_START = auto()
+    SAME_DATA = auto()
+    LOSSES_AGREE = auto()
+    GRADIENTS_AGREE = auto()
+    UPDATES_AGREE = auto()
 
 
 class CompilerPart(StrEnum):

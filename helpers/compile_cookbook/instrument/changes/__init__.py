@@ -32,6 +32,47 @@ class Inspect(RankChange):
 
 
 @dataclass(frozen=True)
+class WatchTraining(RankChange):
+    """In a script's eager run, watch its loaders, its learning rates and its tied weights."""
+
+    only_in_main_run = True
+
+    def apply(self, rank: Rank) -> None:
+        from ..training import TrainingWatcher
+
+        TrainingWatcher(rank.recorder, rank.passes, rank.optimizers)
+
+
+@dataclass(frozen=True)
+class CountBatches(RankChange):
+    """Watch only a script's loaders. Unlike `WatchTraining`, this suits a compiled run."""
+
+    def apply(self, rank: Rank) -> None:
+        from ..training import watch_loaders
+
+        watch_loaders(rank.recorder, rank.passes)
+
+
+@dataclass(frozen=True)
+class TakeSnapshots(RankChange):
+    """Record the state that resuming needs, at the start and after each of these steps."""
+
+    saved_after: tuple[int, ...] = ()
+
+    def apply(self, rank: Rank) -> None:
+        from ..training.snapshots import Snapshots
+
+        snapshots = Snapshots(rank.recorder, rank.optimizers, self.saved_after)
+        if self.saved_after:
+            rank.has_enough_steps = lambda: len(rank.recorder.losses) > max(self.saved_after)
+        else:  # The second update shows which copies of the weights are moving.
+            rank.recorder.keeps_tensors = False
+            rank.has_enough_steps = lambda: (
+                snapshots.updates_seen > 1 or len(rank.recorder.losses) > 9
+            )
+
+
+@dataclass(frozen=True)
 class FollowGradients(RankChange):
     """Once the run's own gradients are recorded, give its optimizer those of the followed run."""
 

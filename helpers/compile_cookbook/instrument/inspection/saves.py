@@ -1,21 +1,19 @@
 """This module looks at the keys of the state dicts that a job saves."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from ...core import patches
 from ...core.errors import observing
 from ...core.observations import Save
-from ...core.system.imports import when_imported
-from ...core.system.paths import current_line, is_torchs, portable
+from ...core.system.paths import current_line, portable
+from ...core.training import SavedFile
 from ...launch.in_rank.worker import own_rank
 from ..model import structure
 from ..model.models import outermost_modules
 from ..recorder import Recorder
+from ..saving import file_name, watch_saving
 from ..summary import readable
 from .loads import is_tensor, plain_name
 from .names import state_dicts_in
@@ -43,7 +41,6 @@ def _describe(saved: object, file: object) -> Iterator[Save]:
     # A script may save one part of a model, whose keys are then the last parts of the model's.
     parts = (key.split(".") for keys, _ in models for key in keys)
     endings = {".".join(words[start:]) for words in parts for start in range(len(words))}
-    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", "")
     for state in state_dicts_in(saved):
         keys = [key for key, value in state.items() if isinstance(key, str) and is_tensor(value)]
         # A model can have a child that is called `module`, as an EMA often has. So the keys are
@@ -55,37 +52,22 @@ def _describe(saved: object, file: object) -> Iterator[Save]:
         known = (key for key in keys if "_orig_mod." in key or plain_name(key) in endings)
         prefixed = [key for key in known if not fits and key != plain_name(key)]
         if prefixed or owners or not endings.isdisjoint(keys):
-            yield Save(portable(str(name)), current_line(), len(keys), tuple(prefixed))
+            yield Save(portable(file_name(file)), current_line(), len(keys), tuple(prefixed))
 
 
 def watch_saves(recorder: Recorder) -> None:
     """Record what is saved after the first step. An earlier save cannot hold trained weights."""
     saves: dict[tuple[str, int, bool], Save] = {}
+    files: list[SavedFile] = []
 
     def note(saved: object, file: object) -> None:
         if recorder.losses:
             with observing():
                 for save in _describe(saved, file):
                     saves[save.where, save.keys, bool(save.prefixed)] = save
+                    path = file_name(file) and os.path.abspath(file_name(file))
+                    files.append(SavedFile(path, save.where, len(recorder.losses)))
+                recorder.store.put("saved_files", own_rank(), 0, files)
                 recorder.store.put("saves", own_rank(), 0, list(saves.values()))
 
-    def save_to(names: tuple[str, str], save: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kw
-        if not is_torchs(patches.caller().f_code.co_filename):
-            note(given.get(names[0]), given.get(names[1]))
-        return save(*args, **kw)
-
-    def watch_safetensors(module: Any) -> None:
-        patches.around(module, "save_file", layer)(partial(save_to, ("tensors", "filename")))
-
-    def watch_distributed_checkpoints(module: Any) -> None:
-        @patches.around(module, "_save_state_dict", layer)  # Every way of saving ends here.
-        def save(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            given = dict(zip(("state_dict", "storage_writer"), args, strict=False)) | kwargs
-            note(given["state_dict"], getattr(given["storage_writer"], "path", ""))
-            return original(*args, **kwargs)
-
-    layer = patches.Layer.OBSERVER
-    patches.around(torch, "save", layer, [torch.serialization])(partial(save_to, ("obj", "f")))
-    when_imported("safetensors.torch", watch_safetensors)
-    when_imported("torch.distributed.checkpoint.state_dict_saver", watch_distributed_checkpoints)
+    watch_saving(note)

@@ -246,6 +246,12 @@ SENTENCES: dict[Obstacle | Note | CheckpointFault | WarningKind, str | Callable[
         "float32 operations were allowed to round to {flags}, so the tolerance for low precision "
         "was used."
     ),
+    Note.RESUMES_ELSEWHERE: "After resuming, the next loss differed from that of the run that did "
+    "not stop, so the script went on with other batches or other random numbers. An epoch that the "
+    "check cut short can cause that.",
+    Note.COMPARED_WHEN_HELD: "As written, the two lines have different gradients. They were "
+    "therefore compared without compile, and with {held} held equal. A difference in how "
+    "often a random change is applied, such as mixup, would have been missed.",
     Note.RESTART: _restart,
     Note.SCHEDULE_FOLLOWED: _schedule_followed,
     Note.LOW_PRECISION_OPTIMIZER: lambda names: (

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ...core.formats.results import TROUBLESHOOTING, CheckWarning, Remark, WarningKind
+from . import division, resuming, training
 from .verdict import count, some
 
 _IN_PLACE = "compile in place with model.compile(), which adds no prefix"
@@ -112,6 +113,17 @@ _KINDS: dict[object, tuple[Callable[..., tuple[str, str]], str]] = {
     WarningKind.GRADIENTS_NOT_TESTED: (_not_tested, "gradients-are-too-small-to-test"),
     WarningKind.NOTHING_SHARDED: (_nothing_sharded, "nothing-is-sharded"),
     WarningKind.CHECKPOINT_DOES_NOT_LOAD: (_checkpoint, "_orig_mod-in-the-keys-of-a-checkpoint"),
+    WarningKind.DIFFERS_FROM_ONE_PROCESS: (division.warning, "the-job-does-not-match-one-process"),
+    WarningKind.NOT_RESTORED: (resuming.not_restored, "training-goes-another-way-after-a-resume"),
+    WarningKind.RESUME_FAILS: (resuming.fails, "training-goes-another-way-after-a-resume"),
+    WarningKind.SAME_NOISE: (training.same_noise, "every-rank-draws-the-same-noise"),
+    WarningKind.SAME_IN_WORKERS: (training.same_in_workers, "a-loaders-workers-repeat-each-other"),
+    WarningKind.SAME_EACH_EPOCH: (training.same_each_epoch, "every-epoch-has-the-same-order"),
+    WarningKind.RATES_DIFFER: (training.rates_differ, "the-ranks-have-different-learning-rates"),
+    WarningKind.UNTIED_WEIGHTS: (training.untied, "tied-weights-are-trained-apart"),
+    WarningKind.NEVER_CLEARED: (training.never_cleared, "gradients-are-never-cleared"),
+    WarningKind.UPDATES_ROUNDED_AWAY: (training.rounded_away, "most-weights-never-move-in-bf16"),
+    WarningKind.RATE_IS_ZERO: (training.rate_is_zero, "the-learning-rate-reaches-0-too-soon"),
 }
 
 

@@ -1,0 +1,1 @@
+"""This package makes the runs that are compared by parameter name, whatever their sharding."""
