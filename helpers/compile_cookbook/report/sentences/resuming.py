@@ -47,7 +47,7 @@ def _lost(part: str, facts: Mapping[str, Any]) -> str:
     if "names" in facts:
         return _tensors(part, **facts)
     if "rates" in facts:
-        return "the schedule (the learning rate is {:.3g} instead of {:.3g})".format(
+        return "the schedule (the learning rate is {:.7g} instead of {:.7g})".format(
             *facts["rates"]
         )
     if "scheduler" in facts:
