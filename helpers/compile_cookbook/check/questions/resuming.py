@@ -17,11 +17,16 @@ from ..asking import Answer, Check, Compared, stopped_early
 
 _QUESTION = Question.RESUMES_CORRECTLY
 _MOST_SNAPSHOTS = 4
-_HINT = 'If it needs arguments for that, pass --resume "ARGS".'
 
 
 def _skipped(why: str) -> Answer:
     return Answer(_QUESTION, skipped=why)
+
+
+def _hint(check: Check) -> str:
+    if check.resume_arguments:
+        return "See whether the script uses the arguments that you gave with --resume."
+    return 'If it needs arguments in order to resume, pass --resume "ARGS".'
 
 
 def _is_named(saved: SavedFile, arguments: Sequence[str]) -> bool:
@@ -95,13 +100,15 @@ def ask(compared: Compared) -> Answer:
         return _skipped("The script did not get as far as its save a second time.")
     where = _load_line(saves, unbroken, resumed)
     if not all(resumed.snapshots):
-        return _without_a_step(resumed, files, has_read=bool(where))
+        return _without_a_step(check, resumed, files, has_read=bool(where))
     # A script may work out its place from the length of an epoch, or from its new arguments.
     exact = not (check.resume_arguments or Event.EPOCH_SHORTENED in unbroken.events)
     pairs = zip(unbroken.snapshots, resumed.snapshots, strict=False)
     ranks = [found for own, later in pairs if (found := compare_rank(own, later[0], exact=exact))]
     if not (ranks and (where or any(rank.loaded for rank in ranks))):
-        return _skipped(f"Started again after saving {files}, the script did not load it. {_HINT}")
+        return _skipped(
+            f"Started again after saving {files}, the script did not load it. {_hint(check)}"
+        )
     if lost := {part: facts for rank in reversed(ranks) for part, facts in rank.lost.items()}:
         remark = Remark(WarningKind.NOT_RESTORED, lost=lost, step=ranks[0].step, where=where)
         return Answer(_QUESTION, warnings=[remark])
@@ -109,16 +116,16 @@ def ask(compared: Compared) -> Answer:
     return Answer(_QUESTION, wording.covered(ranks[0]), notes=notes)
 
 
-def _without_a_step(resumed: Recording, files: str, *, has_read: bool) -> Answer:
+def _without_a_step(check: Check, resumed: Recording, files: str, *, has_read: bool) -> Answer:
     started = f"Started again after saving {files}"
     if not resumed.failures:
-        return _skipped(f"{started}, the script ended without training. {_HINT}")
+        return _skipped(f"{started}, the script ended without training. {_hint(check)}")
     failure = resumed.failures[0]
     where = f" at {failure.where}" if failure.where else ""
     happened = f"{failure.who} {what_happened(failure)}{where}"
     # Without a load, it may only refuse to overwrite its files, or have been given wrong arguments.
     if resumed.timed_out or not has_read:
-        return _skipped(f"{started}, {happened}. {_HINT}")
+        return _skipped(f"{started}, {happened}. {_hint(check)}")
     return Answer(
         _QUESTION, warnings=[Remark(WarningKind.RESUME_FAILS, files=files, happened=happened)]
     )
