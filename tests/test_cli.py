@@ -54,7 +54,7 @@ def test_list(tmp_path):
         (["ddp", "-p", "device", "cuda"], "needs a GPU"),
         (["fsdp_tp", "-p", "world_size", "3"], "World sizes that fit: 2, 4, 6, 8"),
         (["ddp_tp", "-p", "world_size", "6", "-p", "tp_size", "3"], "tp_size that fit: 1, 2, 4"),
-        (["ddp", "-p", "tp_size", "2"], "Unknown parameter 'tp_size'"),
+        (["ddp", "-p", "tp_size", "2"], "Unknown parameter of ddp: 'tp_size'"),
         (["ddp", "--only", "per_blok"], "Did you mean per_block?"),
         (["ddp", "-p", "steps"], "requires 2 arguments"),
         (["ddp", "--out", __file__], "is a file"),

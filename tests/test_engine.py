@@ -56,6 +56,7 @@ def test_the_checklist_is_the_same_everywhere(tmp_path):
         "data_and_updates": "warning",
         "loads_and_copies": "ok",
         "checkpoint_loads": "skipped",
+        "resumes_correctly": "skipped",
     }
     assert "4 of 4 parameters" in result.checklist[1].text
     files = {"json": tmp_path / "result.json", "junit_xml": tmp_path / "junit.xml"}

@@ -1,6 +1,7 @@
 """The `only` parameter, which cuts a notebook down to what one of its checks needs."""
 
 import ast
+import symtable
 import sys
 from collections.abc import Callable, Iterator
 
@@ -31,11 +32,18 @@ def book_made_in(cell: ast.Module) -> str | None:
 def _names(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
     """Return the globals that a statement reads (`ast.Load`) or sets (`ast.Store`).
 
-    A definition reads none, because a function's body does not run where it is defined.
+    A definition counts as reading the globals in its body, since it is useless without them.
     """
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return {statement.name} if context is ast.Store else set()
+        scope = symtable.symtable(ast.unparse(statement), "<cell>", "exec")
+        return {statement.name} if context is ast.Store else set(_globals_of(scope))
     return {name.id for name in _globals_in(statement) if isinstance(name.ctx, context)}
+
+
+def _globals_of(scope: symtable.SymbolTable) -> Iterator[str]:
+    yield from (s.get_name() for s in scope.get_symbols() if s.is_global() and s.is_referenced())
+    for inner in scope.get_children():
+        yield from _globals_of(inner)
 
 
 def _globals_in(node: ast.AST, local: frozenset[str] = frozenset()) -> Iterator[ast.Name]:
@@ -91,7 +99,7 @@ class OnlyOneCheck(ast.NodeTransformer):
         reads = _names(statement, ast.Load)
         # A check whose name is computed stays, and the Cookbook skips it if it is another one.
         runs_others = bool(names) and not names & {self._check, None}
-        runs_others |= "check_script" in reads and not has_the_check
+        runs_others |= "check_script" in reads and not (has_the_check or is_definition)
         runs_others |= not is_definition and bool(_calls(statement, self._book, ("time",)))
         if runs_others or self._missing & reads:
             self._missing |= _names(statement, ast.Store)
