@@ -193,5 +193,5 @@ def test_installed_outside_the_checkout(source, root, tmp_path, marked_env):
 
     page = ["real_models", "-p", "optimize_ddp", "off"]
     output = must(tmp_path / "env/bin/compile-cookbook", "run", *page, *TINY)
-    assert "compile_then_wrap: pass" in output and "ERROR" not in output
+    assert "compile_in_place: pass" in output and "ERROR" not in output
     assert_nothing_left(marked_env)

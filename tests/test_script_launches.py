@@ -138,7 +138,7 @@ def test_lightnings_own_launcher_in_a_rehearsal(tmp_path, marked_env):
     ],
 )
 def test_a_frameworks_launcher(example, line, root, tmp_path, marked_env):
-    source = (root / "examples" / f"{example}.py").read_text()
+    source = (root / "examples" / f"train_{example}.py").read_text()
     (tmp_path / "train.py").write_text(source.replace("compile(", 'compile(backend="eager", '))
     emulates_cuda = ["--device=cpu"] * (example == "accelerate")
     result, status = run(tmp_path, marked_env, *emulates_cuda, "--command", *line.split())
