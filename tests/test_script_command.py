@@ -47,7 +47,7 @@ def test_the_script_runs_as_under_torchrun(tmp_path, marked_env):
     command = [*COMMAND, "--steps", "2", "--json", "new/result.json", "--out", "kept", *arguments]
     done = subprocess.run(command, cwd=tmp_path, env=marked_env, capture_output=True, timeout=300)
     assert done.returncode == 0, done
-    assert b"train.py: pass" in done.stdout and b"only compared with itself" in done.stdout
+    assert b"train.py: pass" in done.stdout and b"no batches from a DataLoader" in done.stdout
     result = Result.load(tmp_path / "new/result.json")
     assert (result.steps, result.backend, result.compiled_graphs) == (2, "aot_eager", [1, 1])
     assert Result.load(tmp_path / "kept/check.train.py.json") == result
