@@ -4,6 +4,7 @@ import textwrap
 
 TEMPLATE = """\
 import copy, os, random, sys
+{first}
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -36,6 +37,7 @@ for epoch in range(first, {epochs}):
 STEP = "loss.backward()\noptimizer.step()\noptimizer.zero_grad()\n"
 COMPILE = "net.compile(backend='eager')\n"
 DEFAULTS = {
+    "first": "",
     "dataset": "",
     "sampler": "D.DistributedSampler(dataset)",
     "loader": "D.DataLoader(dataset, batch_size=8, sampler=sampler)",

@@ -120,6 +120,11 @@ CORRECT = {
         "setup": "held_out = iter(D.DataLoader(dataset, 4))",
         "update": STEP + "if index % 2 == 0:\n    with torch.no_grad(): net(next(held_out)[0])",
     },
+    "a_variable_that_is_set_before_torch_is_imported": {"first": "os.environ['RUN_NAME'] = 'a'"},
+    "a_module_around_a_wrapper_that_one_rank_goes_without": {
+        "wrap": COMPILE + "model = nn.ModuleDict({'trained': DDP(net) if world > 1 else net})",
+        "loss": "loss = F.cross_entropy(model['trained'](x), y)",
+    },
     "clipping_with_fsdp1": {"wrap": FSDP1, "update": CLIP.format("model.clip_grad_norm_(0.1)")},
 }
 # These are correct too, but one or both of the comparisons cannot be made.
@@ -148,12 +153,16 @@ LEFT_OUT = {
 }
 
 
+def one_process_line(result):
+    assert result.verdict == "pass", repr(result)
+    (line,) = (one for one in result.checklist if one.question == "matches_one_process")
+    return f"{line.status} {line.text}"
+
+
 def answer(tmp_path, parts):
     result = check(write(tmp_path, **parts), steps=4)
     print(repr(result))
-    assert result.verdict == "pass"
-    (line,) = (one for one in result.checklist if one.question == "matches_one_process")
-    return f"{line.status} {line.text}", [one.kind for one in result.warnings]
+    return one_process_line(result), [one.kind for one in result.warnings]
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -179,3 +188,57 @@ def test_what_cannot_be_compared_is_said(name, tmp_path):
 def test_a_quick_check_makes_no_further_run(tmp_path):
     result = check(write(tmp_path, loss="loss = model(x).sum()", update=STEP), quick=True)
     assert not result.warnings and len(result.logs) == 4
+
+
+SUMMED = "loss = F.cross_entropy(model(x), y, reduction='sum')"
+LIGHTNING = """
+import lightning as L, torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(16, 4), torch.nn.Dropout(0.1))
+        self.net.compile(backend="eager")
+
+    def training_step(self, batch, index):
+        return F.cross_entropy(self.net(batch[0]), batch[1], reduction={reduction!r})
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+torch.manual_seed(0)
+points = torch.randn(96, 16)
+loader = DataLoader(TensorDataset(points, points[:, :4].argmax(1)), batch_size=8)
+options = dict(max_epochs=1, logger=False, enable_checkpointing=False)
+L.Trainer(accelerator="cpu", devices=2, strategy="ddp", **options).fit(Classifier(), loader)
+"""
+
+
+def test_a_constant_factor_is_found_behind_a_shell_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, loss=SUMMED)
+    (tmp_path / "job.sh").write_text("torchrun --standalone --nproc-per-node=2 train.py\n")
+    result = check("bash", ["job.sh"], command=True, steps=4)
+    assert re.match(r"warning .*0\.5 times", one_process_line(result))
+
+
+@pytest.mark.parametrize(
+    ("reduction", "pattern"),
+    [("mean", "ok The gradients .* of one process"), ("sum", r"warning .*0\.5 times")],
+)
+def test_lightning_is_given_one_device(reduction, pattern, tmp_path):
+    (path := tmp_path / "train.py").write_text(LIGHTNING.format(reduction=reduction))
+    assert re.match(pattern, one_process_line(check(path, steps=4)))
+
+
+def test_ranks_that_a_script_starts_by_hand_are_only_dealt_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path)
+    (tmp_path / "job.sh").write_text(
+        "export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29517\n"
+        "RANK=1 python train.py & RANK=0 python train.py; wait\n"
+    )
+    result = check("bash", ["job.sh"], command=True, steps=4)
+    assert re.match("ok .*dealt again.*could not make the job start only", one_process_line(result))

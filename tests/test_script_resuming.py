@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from compile_cookbook import UsageError
-from loader_scripts import write
+from loader_scripts import STEP, write
 from user_scripts import check
 
 pytestmark = pytest.mark.slow
@@ -78,6 +78,39 @@ def test_what_was_not_restored_is_named(resume, left_out, named):
 def test_another_position_in_the_data_is_only_a_note(resume):
     line, result = resume("position")
     assert line.status == "ok" and "resumes_elsewhere" in result.note_kinds
+
+
+def test_a_script_that_freezes_the_garbage_collector(resume):
+    line, _ = resume(
+        "optimizer", parts={"new_epoch": "sampler.set_epoch(epoch); __import__('gc').freeze()"}
+    )
+    assert line.status == "warning" and "optimizer's state" in line.text
+
+
+def test_fsdp1_saves_its_optimizer_under_emulated_cuda(resume):
+    parts = {
+        "wrap": """
+            from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+            net.compile(backend="eager")
+            model = FSDP(net, use_orig_params=True, device_id=rank)
+        """,
+        "setup": """
+            if os.path.exists("last.pt"):
+                weights, state = torch.load("last.pt")
+                model.load_state_dict(weights)
+                optimizer.load_state_dict(FSDP.optim_state_dict_to_load(model, optimizer, state))
+                first = 1
+        """,
+        "update": STEP,
+        "epoch_end": """
+            saved = model.state_dict(), FSDP.optim_state_dict(model, optimizer)
+            if rank == 0:
+                torch.save(saved, "last.pt")
+            dist.barrier()
+        """,
+    }
+    line, _ = resume(parts=parts, device="cpu")
+    assert line.status == "ok" and "optimizer's state" in line.text
 
 
 def test_a_script_that_needs_arguments_to_resume(resume):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from ..core.recording import Recording
-from ..core.spec import RunSpec
+from ..core.spec import RunSpec, StorePlace
 from ..core.store import Store
 from ..core.system.files import safe_stem
 
@@ -29,10 +29,11 @@ class Runs(ABC):
             self._made[spec] = store, self._launch(spec, store, followed)
         return self._made[spec][1]
 
-    def store(self, spec: RunSpec) -> Store:
+    def store(self, spec: RunSpec) -> StorePlace:
         """Return where the run's records are, for a change that makes another run read them."""
         self.get(spec)
-        return self._made[spec][0]
+        store = self._made[spec][0]
+        return StorePlace(store.scratch, store.name)
 
     def logs(self, first: int = 0) -> dict[str, str]:
         """What each rank printed, in all runs but the `first` ones."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 if TYPE_CHECKING:
     from ..instrument.rank import Rank
+    from .store import Store
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,23 @@ class RankChange:
     def apply(self, rank: Rank) -> None:
         """Each rank calls this before the job's own code starts."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class StorePlace:
+    """Where another run's records are.
+
+    A change holds this in place of the `Store`. A new interpreter reads its changes before the
+    script starts, and must not import torch before the script has set its environment variables.
+    """
+
+    scratch: Path
+    name: str
+
+    def open(self) -> Store:
+        from .store import Store
+
+        return Store(self.scratch, self.name)
 
 
 Change = TypeVar("Change", bound=RankChange)

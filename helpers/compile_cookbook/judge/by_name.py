@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -72,6 +72,26 @@ def other_shape(one: Ranks, other: Ranks) -> str | None:
     """Name a tensor that only one of the runs has, or that has another shape in each."""
     own, theirs = shapes(one), shapes(other)
     return next((name for name in own | theirs if own.get(name) != theirs.get(name)), None)
+
+
+def with_names_of(wanted: Ranks, steps: Sequence[Ranks]) -> list[list[NamedStep]]:
+    """Give the tensors of `steps` the names in `wanted`, if the names differ only by a prefix.
+
+    Names start from the DDP or FSDP wrapper. A script may use none when it has one rank, and its
+    names then start from a module further out.
+    """
+    own, theirs = shapes(steps[0]) if steps else {}, shapes(wanted)
+    first = next(iter(theirs), "")
+    prefixes = (name.removesuffix(first) for name in own if name.endswith(f".{first}"))
+    prefix = next((one for one in prefixes if {one + name for name in theirs} == own.keys()), "")
+
+    def renamed(table: dict[str, Part]) -> dict[str, Part]:
+        return {name.removeprefix(prefix): part for name, part in table.items()}
+
+    return [
+        [replace(s, state=renamed(s.state), gradients=renamed(s.gradients)) for s in ranks]
+        for ranks in steps
+    ]
 
 
 def other_start(one: Ranks, other: Ranks) -> str | None:

@@ -12,9 +12,8 @@ from ..core.formats.results import Files, Network, Note, Remark
 from ..core.recording import Recording
 from ..core.spec import RankChange, RunSpec
 from ..core.training import Rounds
-from ..instrument.by_name.taking import Source
 from ..instrument.changes import CountBatches, LowPrecisionNoise, OnlyProcessGroups
-from ..instrument.changes.by_name import HoldChance, RecordByName
+from ..instrument.changes.by_name import HoldChance, RecordByName, Source
 from ..judge import by_name
 from ..judge.decide import Evidence, decide
 from ..judge.lines import Data, TwoRuns

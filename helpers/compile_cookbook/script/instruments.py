@@ -1,12 +1,13 @@
 """Installing the instruments in a rank of a script, once that rank has imported torch."""
 
+import gc
 import os
 import re
 from collections.abc import Callable
 
 import torch
 
-from ..core import torch_private
+from ..core import patches, torch_private
 from ..core.recording import Event
 from ..core.store import Store
 from ..instrument import cuda_emulation
@@ -76,6 +77,9 @@ def install_instruments(
     settings = instructions.request.settings
     if instructions.request.emulates_cuda:
         cuda_emulation.install(settings.world_size)
+    # The instruments find the job's modules and tensors through the garbage collector, which no
+    # longer lists an object once it is frozen.
+    patches.replace(gc, "freeze", lambda: None, patches.Layer.ENVIRONMENT)
     records, followed_path = instructions.records, instructions.followed
     store = Store(records.parent, records.name)
     followed = Store(followed_path.parent, followed_path.name) if followed_path else None

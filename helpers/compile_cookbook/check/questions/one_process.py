@@ -2,7 +2,7 @@
 
 The gradient of a step must not depend on how its samples are divided. One process gets them all,
 and the job's own ranks get them dealt again. Each of the two runs finds faults that the other
-misses. docs/one-process.md describes the method.
+misses. docs/training.md describes the method.
 """
 
 import math
@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...core.formats.results import Question, Remark, WarningKind
-from ...core.recording import Recording
+from ...core.recording import Event, Recording
 from ...core.spec import RankChange
 from ...core.training import Rounds
 from ...instrument.by_name.dealing import Dealing, Order
-from ...instrument.by_name.taking import Source
 from ...instrument.changes import LowPrecisionNoise, WatchTraining
+from ...instrument.changes.by_name import Source
+from ...instrument.changes.one_rank import OneRank
 from ...judge import by_name, division
 from ...judge.by_name import Gap
 from ...judge.division import Division, Finding, Signature
@@ -60,7 +61,10 @@ class _Divisions:
         held, strides = self.held, tuple(times * one for one in self.rounds.strides)
         dealing = Dealing(held.check.runs.store(held.as_it_is), order, self.groups, strides)
         spec = held.spec(wording.LABELS[order], dealing, *changes)
-        run = held.check.runs.get(replace(spec, world_size=1) if order == "joined" else spec)
+        if order == "joined":
+            spec = replace(spec.changed(OneRank()), world_size=spec.world_size and 1)
+        run = held.check.runs.get(spec)
+        run = replace(run, named_steps=by_name.with_names_of(self.first_step, run.named_steps))
         return Division(self.job, run, self.rounds, strides[0])
 
     def _outcome(self, found: Division) -> _Outcome:
@@ -84,8 +88,6 @@ class _Divisions:
         held, first = self.held, self.first_step
         if len(self.groups) == 1:
             return _not_done(NotDone.ONE_RANK)
-        if held.check.eager.world_size is None:
-            return _not_done(NotDone.COMMAND)
         if name := next(by_name.unequal_replicas(first, "state"), None):
             return _not_done(NotDone.UNKNOWN_SHARDS, name=name)
         size = sum(map(math.prod, by_name.shapes(first).values()))
@@ -95,6 +97,8 @@ class _Divisions:
         ):
             return _not_done(NotDone.TOO_LARGE)
         found, times = self.run("joined"), 1
+        if Event.STARTS_RANKS in found.other.events:
+            return _not_done(NotDone.SEVERAL_RANKS)
         if (fetched := _stride(found.other)) > found.stride and fetched % found.stride == 0:
             # The script accumulates more micro-batches when it has fewer ranks.
             found = self.run("joined", times=(times := fetched // found.stride))

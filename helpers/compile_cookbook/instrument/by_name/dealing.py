@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal
 
-from ...core.store import Store
+from ...core.spec import StorePlace
 from ...core.training import Rounds
 from ...launch.in_rank.worker import own_rank
 
@@ -15,7 +15,7 @@ BATCHES_PER_PASS = 100_000  # This only keeps the file names of two passes apart
 
 @dataclass(frozen=True)
 class Dealing:
-    source: Store  # This has the samples of the run that was left as it is.
+    source: StorePlace  # This has the samples of the run that was left as it is.
     order: Order
     groups: tuple[int, ...]  # For each rank, the first rank that read the same samples.
     strides: tuple[int, ...]  # For each training pass, this run's number of batches in a round.
@@ -25,7 +25,8 @@ class Dealing:
         readers, stride = sorted(set(self.groups)), rounds.strides[slot]
         number, position = divmod(index, self.strides[slot])
         files = [slot * BATCHES_PER_PASS + number * stride + one for one in range(stride)]
-        batches = [self.source.get("samples", rank, [file]) for file in files for rank in readers]
+        store = self.source.open()
+        batches = [store.get("samples", rank, [file]) for file in files for rank in readers]
         if number >= rounds.count or not all(batches):
             return None
         if self.order != "joined":

@@ -17,7 +17,7 @@ from ..model.adapters import LocalParameter, has_values
 from ..optimizers import SteppedGroup
 from ..rank import Rank
 from ..recorder import OpenStep
-from .taking import Source
+from .taking import OtherRun
 
 Located = dict[str, tuple[Tensor, Layout]]
 # These buffers of BatchNorm have no effect on a training step.
@@ -62,7 +62,7 @@ class NamedRecorder:
         *,
         frozen: bool,
         keeps_steps: int,
-        source: Source | None,
+        source: OtherRun | None,
         first_pass: Callable[[], int | None],
     ) -> None:
         self._rank, self._recorder, self._source = rank, rank.recorder, source

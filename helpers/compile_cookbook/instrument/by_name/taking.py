@@ -68,7 +68,7 @@ def _gap(tables: Sequence[Table], tensors: Located) -> float:
 
 
 @dataclass(frozen=True)
-class Source:
+class OtherRun:
     store: Store
     world_size: int
 

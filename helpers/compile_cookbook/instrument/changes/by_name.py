@@ -5,14 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...core.spec import RankChange
+from ...core.spec import RankChange, StorePlace
 from ...core.training import Rounds
 from ...launch.in_rank.worker import own_rank
 from ..by_name.dealing import Dealing
-from ..by_name.taking import Source
 
 if TYPE_CHECKING:
     from ..rank import Rank
+
+
+@dataclass(frozen=True)
+class Source:
+    """The run whose weights and gradients another run takes."""
+
+    store: StorePlace
+    world_size: int
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,15 @@ class RecordByName(RankChange):
     def apply(self, rank: Rank) -> None:
         from ..by_name import freezing
         from ..by_name.recording import NamedRecorder
+        from ..by_name.taking import OtherRun
 
         NamedRecorder(
             rank,
             frozen=self.frozen,
             keeps_steps=self.keeps_steps,
-            source=self.source,
+            source=OtherRun(self.source.store.open(), self.source.world_size)
+            if self.source
+            else None,
             first_pass=lambda: self.rounds.passes[own_rank()][0] if self.rounds else None,
         )
         rank.has_enough_steps = lambda: len(rank.recorder.losses) >= self.steps

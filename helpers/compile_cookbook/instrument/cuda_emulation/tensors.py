@@ -35,6 +35,10 @@ class _OnCPU(TorchFunctionMode):
         kwargs = dict(kwargs) if kwargs else {}
         if func in _UNCHANGED:
             return args[0]
+        # Moving a tensor from a GPU copies it. FSDP1 relies on that when it gathers an optimizer's
+        # state, since it uses one buffer for all of it.
+        if func is Tensor.cpu:
+            return func(*args, **kwargs).clone()
         if func is Tensor.record_stream:
             return None
         if func is torch.device:  # A framework checks that its device's type is cuda.

@@ -35,7 +35,7 @@ class NotDone(Enum):
     CHANCE = auto()
     UNEXPLAINED = auto()
     ONE_RANK = auto()
-    COMMAND = auto()
+    SEVERAL_RANKS = auto()
     UNKNOWN_SHARDS = auto()
     TOO_LARGE = auto()
     OWN_BATCH_SIZE = auto()
@@ -86,7 +86,7 @@ _SKIPPED: dict[NotDone, Callable[..., str]] = {
 }
 _LEFT_OUT: dict[NotDone, Callable[..., str]] = {
     NotDone.ONE_RANK: lambda: "the job has only one rank",
-    NotDone.COMMAND: lambda: "the job starts its own ranks",
+    NotDone.SEVERAL_RANKS: lambda: "the check could not make the job start only one rank",
     NotDone.UNKNOWN_SHARDS: lambda name: f"nothing says how the ranks divide {name}",
     NotDone.TOO_LARGE: lambda: "the whole model may not fit into one process",
     NotDone.OWN_BATCH_SIZE: lambda: "the loss is divided by a constant that the batches decide",

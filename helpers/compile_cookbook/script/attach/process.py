@@ -23,6 +23,7 @@ from ...core import patches
 from ...core.recording import Event
 from ...core.seeding import numpy_random_state
 from ...core.seeds import seed_script
+from ...instrument.changes.one_rank import OneRank
 from ..instructions import PARENT, RunInstructions
 from .children import around_process_group
 
@@ -136,6 +137,8 @@ def attach(folder: Path) -> None:
         if is_launcher:
             instructions.end_run(Event.STARTS_RANKS)
         around_process_group(lambda: instructions.end_run(Event.STARTS_RANKS), lambda: None)
+    if is_launcher and (one_rank := instructions.spec.get(OneRank)):
+        one_rank.apply_in_a_launcher()
     if not (parent or is_launcher):
         _watch_as_candidate(instructions)
     elif instructions.request.emulates_cuda:
