@@ -30,7 +30,16 @@ nav:
       - Pipeline parallel: notebooks/parallel/pipeline.ipynb
       - Context parallel: notebooks/parallel/context_parallel.ipynb
       - Expert parallel: notebooks/parallel/expert_parallel.ipynb
+  - Around the model:
+      - Graph breaks: notebooks/training/graph_breaks.ipynb
+      - Optimizers: notebooks/training/optimizers.ipynb
+      - Activation checkpointing: notebooks/training/activation_checkpointing.ipynb
+      - Variable lengths: notebooks/training/variable_length.ipynb
+      - Loss normalization: notebooks/training/loss_normalization.ipynb
+      - Diffusion: notebooks/training/diffusion.ipynb
+  - Fine-tuning:
       - LoRA: notebooks/parallel/lora.ipynb
+      - TRL: notebooks/training/trl.ipynb
   - Launchers and frameworks:
       - torchrun: notebooks/integrations/torchrun.ipynb
       - Lightning: notebooks/integrations/lightning.ipynb

@@ -15,9 +15,11 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from compile_cookbook.workloads import small_transformer
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=size)
-torch.manual_seed(0)
 workload, checkpoint, first = small_transformer(), Path(sys.argv[1]).with_name("last.pt"), 0
+# A run that was stopped leaves its file behind, so the run that resumes needs another one.
+meeting = f"file://{sys.argv[1]}{'-resumed' if checkpoint.exists() else ''}"
+dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=size)
+torch.manual_seed(0)
 plain = workload.model()
 plain.compile(backend="aot_eager")
 model = DistributedDataParallel(plain)

@@ -3,7 +3,8 @@ recipes:
   [ddp, ddp_optimizer, training_loop, fsdp2, fsdp1, checkpoints, tensor_parallel, ddp_tp, fsdp_tp,
    torchrun, lightning, fabric, accelerate, hf_trainer, ray_train, deepspeed, megatron,
    your_script, cuda_graphs, pipeline, context_parallel, expert_parallel, in_graph, lora,
-   startup, recompiles]
+   startup, recompiles, graph_breaks, optimizers, activation_checkpointing, variable_length,
+   loss_normalization, diffusion, trl]
 parameters:
   device: cuda
   dist_backend: nccl

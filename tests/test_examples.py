@@ -44,6 +44,24 @@ def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(set(NAMES) - START_THEIR_OWN_RANKS))
+def test_its_cuda_branch_passes_with_cuda_emulated(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main = "def main() -> None:\n"
+    first_lines = (
+        "    import torch\n"
+        "    assert torch.cuda.device_count() == int(__import__('os').environ['WORLD_SIZE'])\n"
+        "    torch.compiler.set_default_backend('aot_eager')\n"
+    )
+    source = example(name).read_text()
+    assert source.count(main) == 1
+    (tmp_path / "train.py").write_text(source.replace(main, main + first_lines))
+    ranks = int(re.search(r"--nproc-per-node=(\d)", command_of(name))[1])
+    result = check(tmp_path / "train.py", world_size=ranks, device="cpu", quick=True, steps=2)
+    assert result.verdict == "pass" and "rehearsal" in result.note_kinds, repr(result)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp", "fsdp_tp", *FRAMEWORKS])
 def test_its_launch_command_trains_to_the_end(name, tmp_path, marked_env):
     assert "step 9: loss" in launch(name, tmp_path, marked_env)

@@ -17,6 +17,9 @@ from labels import labels
 from notebook_page import HARNESS, first_picture
 from undefined import undefined_names
 
+# Their examples run with Inductor, in test_examples.py.
+WITHOUT_INDUCTOR = ("variable_length", "loss_normalization", "diffusion", "trl")
+
 
 @pytest.fixture(params=all_recipes().values(), ids=all_recipes())
 def recipe(request):
@@ -51,7 +54,9 @@ def test_nbval_compares_one_table_that_has_every_check(recipe, cells):
         stored = published.load("recipes", "xla").find(recipe=recipe.name, name=name)
         assert shown[name].endswith(stored["cost"])
         if stored["recommended"] and stored["verdict"] != "unsupported":
-            assert shown[name].startswith("pass. "), "What a page recommends must be green."
+            assert re.match(r"pass(, CUDA emulated)?\. ", shown[name]), (
+                "What a page recommends must be green."
+            )
 
 
 def test_every_check_has_a_label_in_words(recipe, cells):
@@ -95,6 +100,7 @@ def test_the_parameters_are_the_standard_ones(recipe):
     own |= {"model": "small"} if recipe.name in ("real_models", "lora", "startup") else {}
     own |= {"batch_size": None} if recipe.name == "overlap" else {}
     own |= {"mode": "default"} if recipe.name == "cuda_graphs" else {}
+    own |= {"backend": "inductor", "model": "small"} if recipe.name in WITHOUT_INDUCTOR else {}
     own |= {"link_mbit": 1000, "rounds": 20}
     assert recipe.defaults | own == asdict(Settings())
 

@@ -57,7 +57,24 @@ def test_the_versions_page_has_words_for_every_row():
 def test_a_page_says_on_which_release_its_recipe_fails():
     assert "The recipe **fails on 2.13.0**." in evidence("fsdp_tp")
     assert "The recipe **fails" not in evidence("ddp")
-    assert "not run anywhere" in evidence("accelerate")
+    assert "not run anywhere" in evidence("variable_length")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [
+        ("accelerate", "fsdp2"),
+        ("hf_trainer", "fsdp2"),
+        ("lightning", "fsdp_strategy"),
+        ("ray_train", "parallel_strategy_fsdp"),
+    ],
+)
+def test_emulated_cuda_is_named_and_is_no_gpu_run(recipe, name, tmp_path):
+    found = published.load("recipes").find(recipe=recipe, name=name)
+    assert found["held_share"] < 0.55 and "pass, CUDA emulated" in badge_of(found)
+    assert "CUDA was emulated" in evidence(recipe)
+    shutil.copy(published.SWEEPS / "recipes.json", tmp_path / "gpu.json")
+    assert not published.on_gpus(tmp_path).results
 
 
 def test_the_front_pages_say_what_has_run_on_several_gpus(root):

@@ -125,6 +125,10 @@ CORRECT = {
         "wrap": COMPILE + "model = nn.ModuleDict({'trained': DDP(net) if world > 1 else net})",
         "loss": "loss = F.cross_entropy(model['trained'](x), y)",
     },
+    "a_loss_on_the_meta_device": {
+        "setup": "F.cross_entropy(torch.ones(2, 3, device='meta', requires_grad=True), "
+        "torch.ones(2, device='meta').long())"
+    },
     "clipping_with_fsdp1": {"wrap": FSDP1, "update": CLIP.format("model.clip_grad_norm_(0.1)")},
 }
 # These are correct too, but one or both of the comparisons cannot be made.

@@ -113,6 +113,37 @@ def test_fsdp1_saves_its_optimizer_under_emulated_cuda(resume):
     assert line.status == "ok" and "optimizer's state" in line.text
 
 
+LIGHTNING = """
+import sys, lightning as L, torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+class Regression(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.compile(torch.nn.Linear(16, 16), backend="eager")
+
+    def training_step(self, batch, index):
+        return (self.net(batch) - batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+torch.manual_seed(0)
+saving = ModelCheckpoint(".", "last", enable_version_counter=False)
+trainer = L.Trainer(accelerator="cpu", devices=1, max_epochs=2, logger=False, callbacks=saving)
+loader = torch.utils.data.DataLoader(torch.randn(24, 16), batch_size=8)
+trainer.fit(Regression(), loader, ckpt_path=sys.argv[1] if sys.argv[1:] else None)
+"""
+
+
+def test_lightning_resumes_from_the_file_that_it_wrote_through_a_buffer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "train.py").write_text(LIGHTNING)
+    result = check(path, world_size=1, steps=None, resume="last.ckpt")
+    (line,) = (one for one in result.checklist if one.question == "resumes_correctly")
+    assert line.status == "ok" and "optimizer's state" in line.text, repr(result)
+
+
 def test_a_script_that_needs_arguments_to_resume(resume):
     line, _ = resume("--fresh")
     assert line.status == "skipped" and "--resume" in line.text

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from compile_cookbook.core.formats.results import Note
 from labels import label, labels
 from provenance import on_several_gpus, ran_on
 from published import SWEEPS, Digest, Sweep, load, on_gpus, releases
@@ -25,6 +26,9 @@ def _ran_on(recipe: str, results: list[Digest], on_a_gpu: list[Digest]) -> str:
     ran = [result for result in results if result["verdict"] != "unsupported"]
     over = "as XLA's CPU devices" if recipe == "xla" else f"over [gloo]({_DOCS}/glossary.md#gloo)"
     sentences = [f"{ran_on(Sweep(ran, {}))}, {over}." if ran else "None of it can run on a CPU."]
+    if emulated := [result for result in ran if Note.CUDA_EMULATED in result["note_kinds"]]:
+        how_many = "one check" if len(emulated) == 1 else f"{len(emulated)} checks"
+        sentences.append(f"For {how_many}, [CUDA was emulated]({_DOCS}/gpu.md#emulated-cuda).")
     if on_a_gpu:
         names = len({result["name"] for result in on_a_gpu})
         link = f"[{'One' if names == 1 else names} of its checks]({_DOCS}/gpu.md)"

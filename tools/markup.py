@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from compile_cookbook.commands import recipes
+from compile_cookbook.core.formats.results import Note
 from compile_cookbook.report import standing
 
 
@@ -27,7 +28,10 @@ def badge_of(result: dict[str, Any] | None, before: str = "") -> str:
     if result is None:
         return badge("unknown", "not run")
     found = standing.badge(
-        result["verdict"], len(result["warnings"]), recommended=result["recommended"]
+        result["verdict"],
+        len(result["warnings"]),
+        recommended=result["recommended"],
+        emulated=Note.CUDA_EMULATED in result["note_kinds"],
     )
     return badge(found.kind, before + found.words)
 

@@ -14,6 +14,7 @@ from compile_cookbook.core.formats.results import Note
 from compile_cookbook.core.system.files import write_atomic
 from labels import label, title
 from markup import badge_of, link, table, text
+from one_gpu_table import one_gpu
 from provenance import gpu_statement, ran_on
 from published import SWEEPS, Sweep, load, on_gpus
 from version_table import versions
@@ -121,6 +122,7 @@ _TABLES: dict[str, Callable[[Path], str]] = {
     "orders": front_table.orders,
     "orders_in_brief": front_table.in_brief,
     "gpu_runs": gpu_runs,
+    "one_gpu": one_gpu,
     "accuracy": accuracy,
     "versions": versions,
     "speed_chart": speed_tables.speed_chart,

@@ -49,6 +49,8 @@ class Page:
 
 _EACH_BLOCK = "Compile each block in place, with `for block in {blocks}: block.compile()`,"
 _LIGHTNING = from_pip("lightning", "lightning", "lightning")
+_LLAMA = "transformers.models.llama.modeling_llama"
+_DIFFUSERS = ("diffusers.models.transformers", "diffusers.models.unets", "diffusers.training_utils")
 
 GROUPS = {
     "Data parallel": [
@@ -141,6 +143,42 @@ GROUPS = {
             ["default_compile", "whole_model", "experts_not_divided"],
         ),
     ],
+    "Around the model": [
+        Page(
+            "Graph breaks",
+            "graph_breaks",
+            "one_graph",
+            ["item", "printing", "branch", "async_collective", "opaque_kernel"],
+            framework=Framework(("tlparse",), "Run: pip install tlparse"),
+        ),
+        Page("Optimizers", "optimizers", "fused", ["compiled_step", "muon_ddp", "hooks_under_ddp"]),
+        Page(
+            "Activation checkpointing",
+            "activation_checkpointing",
+            "full",
+            ["selective", "budget", "compile_then_checkpoint", "break_inside"],
+        ),
+        Page(
+            "Variable lengths",
+            "variable_length",
+            "marked",
+            ["buckets", "packed", "packed_with_a_mask"],
+            framework=Framework(("transformers",), "Run: pip install transformers", (_LLAMA,)),
+        ),
+        Page(
+            "Loss normalization",
+            "loss_normalization",
+            "token_weighted",
+            ["mean_of_means", "contrastive", "gather_without_gradient"],
+        ),
+        Page(
+            "Diffusion",
+            "diffusion",
+            "dit_blocks",
+            ["unet_regional", "unet_whole"],
+            framework=Framework(("diffusers",), "Run: pip install diffusers", _DIFFUSERS),
+        ),
+    ],
     "Fine-tuning": [
         Page(
             "LoRA",
@@ -149,6 +187,15 @@ GROUPS = {
             ["whole_model", "wrap_then_lora", "blocks_replaced", "optimizer_first"],
             framework=Framework(("peft",), "Run: pip install peft", ("peft",)),
         ),
+        Page(
+            "TRL",
+            "trl",
+            "sft",
+            ["sft_lora", "dpo", "dpo_lora", "default_checkpointing"],
+            framework=from_pip(
+                "trl peft", "trl peft", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", _LLAMA
+            ),
+        ),
     ],
     "Launchers and frameworks": [
         Page("torchrun", "torchrun", "one_node", ["compiled_twice"]),
@@ -156,7 +203,7 @@ GROUPS = {
             "Lightning",
             "lightning",
             "in_configure_model",
-            ["whole_module", "inner_module"],
+            ["whole_module", "inner_module", "fsdp_strategy"],
             Stack.LIGHTNING,
             "Call compile() on the network in configure_model.",
             _LIGHTNING,
@@ -174,7 +221,7 @@ GROUPS = {
             "Accelerate",
             "accelerate",
             "compile_in_place",
-            ["dynamo_plugin", "regional", "compile_then_prepare", "prepare_then_compile"],
+            ["dynamo_plugin", "regional", "compile_then_prepare", "prepare_then_compile", "fsdp2"],
             Stack.ACCELERATE,
             "Call model.compile(), and then accelerator.prepare.",
             from_pip("'accelerate>=1.14'", "accelerate", "accelerate"),
@@ -183,7 +230,7 @@ GROUPS = {
             "Trainer",
             "hf_trainer",
             "torch_compile_argument",
-            ["compile_in_place", "compiled_by_hand"],
+            ["compile_in_place", "compiled_by_hand", "fsdp2"],
             Stack.TRAINER,
             "Set torch_compile=True in TrainingArguments.",
             from_pip(
@@ -194,7 +241,7 @@ GROUPS = {
             "Ray Train",
             "ray_train",
             "compile_then_prepare",
-            ["prepare_then_compile", "compiled_twice"],
+            ["prepare_then_compile", "compiled_twice", "parallel_strategy_fsdp"],
             framework=from_pip("'ray[train]'", "ray", "ray.train.torch"),
         ),
         Page(

@@ -37,7 +37,19 @@ def watch_saving(listener: Callable[[object, object], None]) -> None:
             listener(given["state_dict"], getattr(given["storage_writer"], "path", ""))
             return original(*args, **kwargs)
 
+    def watch_lightning(module: Any) -> None:
+        """Lightning saves into a buffer, so only this method knows the file's name."""
+
+        @patches.around(module.TorchCheckpointIO, "save_checkpoint", layer)
+        def save(
+            original: Any, self: Any, checkpoint: Any, path: Any, *args: Any, **kw: Any
+        ) -> Any:
+            listener(checkpoint, path)
+            return original(self, checkpoint, path, *args, **kw)
+
     layer = patches.Layer.OBSERVER
+    for package in ("lightning.fabric", "lightning_fabric"):
+        when_imported(f"{package}.plugins.io.torch_io", watch_lightning)
     patches.around(torch, "save", layer, [torch.serialization])(partial(save_to, ("obj", "f")))
     when_imported("safetensors.torch", watch_safetensors)
     when_imported("torch.distributed.checkpoint.state_dict_saver", watch_distributed_checkpoints)

@@ -92,6 +92,7 @@ class Cookbook:
         optional: bool = False,
         start: Callable[[Launch], object] | None = None,
         needs_gpu: str | None = None,
+        emulate_cuda: bool = False,
         accumulate: int = 1,
         clip_norm: float | None = None,
         param_dtype: torch.dtype | None = None,
@@ -116,7 +117,8 @@ class Cookbook:
 
         `start(launch)` runs in a new process, and starts the ranks with a framework's launcher.
         `train` may then be the path of a script that it gives to torchrun. On a CPU, a check with
-        `needs_gpu` is `unsupported`, for that reason.
+        `needs_gpu` is `unsupported`, for that reason. With `emulate_cuda`, CPU ranks are told that
+        they have GPUs, for a framework that shards only on a GPU. The result then says so.
         """
         if isinstance(train, Path):
             if not (train.is_file() and start):
@@ -154,6 +156,7 @@ class Cookbook:
         check = RecipeRequest(
             name, self.recipe, recommended, train, settings, workload, loop, start, framework, label
         )
+        check = replace(check, may_emulate_cuda=emulate_cuda)
         if self._leaves_out(name):
             return check.result("unsupported", f"only={self.settings.only} leaves it out.", "")
         _, result = self._checked[name] = self._run(check, needs_gpu)

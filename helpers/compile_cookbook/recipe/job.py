@@ -43,7 +43,7 @@ class Job:
         self.backend = settings.backend
         self.mode = settings.mode if settings.backend == "inductor" else None
         self.cuda_graphs = (
-            self.mode in ("reduce-overhead", "max-autotune") and device.type == "cuda"
+            self.mode in ("reduce-overhead", "max-autotune") and settings.device == "cuda"
         )
         self.optimize_ddp = settings.optimize_ddp
         self.precision = settings.precision

@@ -20,6 +20,8 @@ def notes(plan: Plan, compiled_run: Recording, exposed: bool) -> Iterator[Remark
             size=stage.world_size,
             killed=bool(plan.script),
         )
+    if plan.emulates_cuda:
+        yield Remark(Note.CUDA_EMULATED)
     if plan.loop.param_dtype:
         yield Remark(Note.BF16_PARAMETERS)
     if settings.mode != "default" and settings.backend != "inductor":

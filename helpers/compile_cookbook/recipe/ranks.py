@@ -17,6 +17,7 @@ from ..core.recording import Event
 from ..core.seeding import seed_all
 from ..core.spec import RunSpec
 from ..core.store import Store
+from ..instrument import cuda_emulation
 from ..instrument.compilation import CompilationWatcher
 from ..instrument.compiler import xla
 from ..instrument.compiler.graphs import GraphWatcher
@@ -49,6 +50,8 @@ class RecipeRun:
 def _instrument(run: RecipeRun, stage: Stage, scratch: Path) -> Recorder:
     """Start recording on this rank and configure the compiler, before the recipe starts."""
     plan, spec = run.plan, run.spec
+    if plan.emulates_cuda:
+        cuda_emulation.install(stage.world_size)
     # DDP reads optimize_ddp in its constructor, so it is set now. It is left untouched if the
     # default was asked for, or if a script is being run.
     asked = plan.settings.optimize_ddp
@@ -104,6 +107,8 @@ def train_on_rank(
     plan, rank = replace(run.plan, scratch=scratch), own_rank()
     device = torch.device("xla") if plan.xla_devices else plan.claim_device()
     recorder = _instrument(run, stage, scratch)
+    if plan.emulates_cuda:
+        device = torch.device("cuda", rank)
     job = Job(plan, stage, rank, device, recorder)
     first = stage.steps.start
     seed_all(plan.settings.seed, "rank", plan.topology(first).data_rank(rank), first)

@@ -28,6 +28,7 @@ class RecipeRequest:
     framework: Framework = field(default_factory=Framework)
     label: str = ""
     interface: ModelInterface = field(default_factory=ModelInterface)
+    may_emulate_cuda: bool = False  # CUDA is emulated if the ranks run on the CPU.
 
     def result(self, verdict: Verdict, reason: str, hardware: str) -> Result:
         """Return a result that describes the request, and has no measurements yet."""
@@ -51,6 +52,7 @@ class RecipeRequest:
         plan = Plan(
             self.settings, self.workload, scratch, self.loop, script, interface=self.interface
         )
+        plan = replace(plan, emulates_cuda=self.may_emulate_cuda and self.settings.device == "cpu")
         if not self.framework.xla:
             return plan
         devices = self.settings.world_size  # Under SPMD, one process takes the global batch.

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..core import torch_private
 from ..core.errors import CheckFailed, UsageError, unknown
+from ..core.formats.results import Note
 from ..core.formats.timings import Variant
 from ..core.seeding import seed_all
 from ..core.settings import Settings
@@ -50,6 +51,8 @@ def _checks_to_time(
     for name, (check, result) in chosen.items():
         if check.start or check.loop.restart_after or check.framework.xla:
             raise UsageError(f"{name} cannot be timed: it restarts, or has a launcher of its own.")
+        if Note.CUDA_EMULATED in result.note_kinds:
+            raise UsageError(f"{name} cannot be timed, because CUDA was emulated for it.")
         # The run with no communication was checked on one rank, because ranks that do not
         # communicate cannot agree. Its mesh may therefore differ from the baseline's.
         mesh = () if name == bound else _MESH

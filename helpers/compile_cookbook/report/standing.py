@@ -5,7 +5,7 @@ Every card and table takes its colour from here, so that green always means "use
 
 from dataclasses import dataclass
 
-from ..core.formats.results import ResultData, WarningKind
+from ..core.formats.results import Note, ResultData, WarningKind
 from .sentences.verdict import count, error_start
 
 # White text has enough contrast on each of these.
@@ -52,7 +52,14 @@ class Badge:
         return COLOURS[self.kind]
 
 
-def badge(verdict: str, warnings: int = 0, *, recommended: bool = True) -> Badge:
+def badge(
+    verdict: str, warnings: int = 0, *, recommended: bool = True, emulated: bool = False
+) -> Badge:
+    found = _badge(verdict, warnings, recommended)
+    return Badge(found.kind, f"{found.words}, CUDA emulated") if emulated else found
+
+
+def _badge(verdict: str, warnings: int, recommended: bool) -> Badge:
     if verdict != "pass":
         return Badge(_KINDS.get(verdict, "fails"), verdict.replace("_", " "))
     if warnings:
@@ -69,7 +76,8 @@ def warning_kinds(result: ResultData) -> list[WarningKind]:
 
 
 def badge_of(result: ResultData) -> Badge:
-    return badge(result.verdict, len(warning_kinds(result)), recommended=result.recommended)
+    warnings, emulated = len(warning_kinds(result)), Note.CUDA_EMULATED in result.note_kinds
+    return badge(result.verdict, warnings, recommended=result.recommended, emulated=emulated)
 
 
 def cost(result: ResultData) -> str:

@@ -97,6 +97,7 @@ class Plan:
     loop: Loop
     script: Path | None = None  # If set, this script runs in place of a training function.
     xla_devices: int = 0  # Under XLA, the number of devices that the single process drives.
+    emulates_cuda: bool = False  # The ranks run on the CPU, and are told that they have GPUs.
     # The remaining fields come from `try_workload` in recipe/workload_trial.py.
     interface: ModelInterface = field(default_factory=ModelInterface)
     random: bool = False  # The forward pass draws random numbers.

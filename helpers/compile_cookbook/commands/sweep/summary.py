@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from rich.table import Table
 
+from ...core.formats.results import Note
 from ...core.system.files import write_atomic
 from ...report import checklist, standing
 from ...report.junit import add_case, add_suite, document
@@ -20,6 +21,10 @@ Rows = list[tuple[Finished, list[Result]]]
 
 def _status(cell: Finished, result: Result) -> Status:
     return status_of(result, cuda_required=cell.parameters.get("device") == "cuda")
+
+
+def _emulation(result: Result) -> list[str]:
+    return ["CUDA was emulated on the CPU."] if Note.CUDA_EMULATED in result.note_kinds else []
 
 
 def why(cell: Finished, results: list[Result]) -> str:
@@ -35,6 +40,8 @@ def table(rows: Rows) -> Table:
     for cell, results in rows:
         warned = sum(bool(standing.warning_kinds(result)) for result in results)
         checks = f"{len(results)}, {warned} with a warning" if warned else str(len(results))
+        if emulated := sum(bool(_emulation(result)) for result in results):
+            checks += f", {emulated} with CUDA emulated"
         drawn.add_row(cell.label, cell.outcome, checks, f"{cell.seconds:.0f}", why(cell, results))
     return drawn
 
@@ -50,9 +57,8 @@ def _lines(rows: Rows, names: list[str]) -> Iterator[list[object]]:
     for cell, results in rows:
         start = [cell.recipe, *(cell.parameters.get(name, "") for name in names), cell.outcome]
         for one in results:
-            reason = " ".join(
-                [*(f"Warning: {found.message}" for found in one.warnings), one.reason]
-            )
+            warnings = (f"Warning: {found.message}" for found in one.warnings)
+            reason = " ".join([*warnings, *_emulation(one), one.reason])
             yield [*start, one.name, one.recommended, one.verdict, reason, one.seconds]
         if cell.problem:
             yield [*start, "", "", "", cell.problem, cell.seconds]
@@ -79,6 +85,7 @@ def to_junit(rows: Rows) -> str:
             skipped = status == Status.NOT_JUDGED or result.verdict == "unsupported"
             mark = "failure" if status == Status.FAILED else "skipped" if skipped else None
             lines = [f"{result.verdict}: {result.reason}", *checklist.as_text(result.checklist)]
+            lines += _emulation(result)
             add_case(suite, result.name, result.seconds, mark, "\n".join(lines))
         if cell.problem:
             mark = "skipped" if cell.status == Status.NOT_JUDGED else "error"

@@ -96,7 +96,8 @@ class OperationWatcher(TorchDispatchMode):
             self._note_collective(name, torch_private.tensors_in(args))
         elif isinstance(first, Tensor) and first.requires_grad and torch.is_grad_enabled():
             value = result[0] if type(result) is tuple and result else result
-            if type(value) is Tensor and value.numel() == 1:
+            # A script may count its FLOPs with a model on the meta device, which has no values.
+            if type(value) is Tensor and value.numel() == 1 and not value.is_meta:
                 self._note_reduction(name, _arguments(func, args, kwargs), first, result)
         return result
 

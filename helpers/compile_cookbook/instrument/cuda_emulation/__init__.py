@@ -2,8 +2,8 @@
 
 runtime.py tells the script and its frameworks that there are GPUs. tensors.py keeps on the CPU
 whatever they move to a GPU. wrappers.py gives torch's wrappers the arguments of a CPU run.
-collectives.py makes gloo accept what NCCL does. torch itself
- still sees the real hardware, so Dynamo and Inductor compile for the CPU.
+collectives.py makes gloo accept what NCCL does. torch itself still sees the real hardware, so
+Dynamo and Inductor compile for the CPU.
 """
 
 from ...core import torch_private

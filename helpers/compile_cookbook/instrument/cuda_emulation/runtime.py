@@ -18,10 +18,11 @@ from .tensors import is_gpu
 
 _LAYER = patches.Layer.ENVIRONMENT
 # These packages get the real answers, because they would otherwise load a driver or build a GPU
-# kernel. Each has its own code path for the CPU.
+# kernel. Each has its own code path for the CPU. The exceptions in brackets only count the GPUs, or
+# refuse to go on without one.
 _SEES_REAL_HARDWARE = re.compile(
-    r"(torch(?!\.distributed\.(run|launch)$)|compile_cookbook|triton|deepspeed(?!\.launcher)|ray"
-    r"|torchao|kernels|bitsandbytes)(\.|$)"
+    r"(torch(?!\.distributed\.(run|launch)$)|compile_cookbook|triton|deepspeed(?!\.launcher)"
+    r"|ray(?!\.train\..*train_loop_utils$)|torchao|kernels|bitsandbytes)(\.|$)"
 )
 _NO_OP_FUNCTIONS = """synchronize empty_cache ipc_collect init reset_peak_memory_stats
 reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats

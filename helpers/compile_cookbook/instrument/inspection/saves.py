@@ -64,7 +64,8 @@ def watch_saves(recorder: Recorder) -> None:
         if recorder.losses:
             with observing():
                 for save in _describe(saved, file):
-                    saves[save.where, save.keys, bool(save.prefixed)] = save
+                    key = save.where, save.keys, bool(save.prefixed)
+                    saves[key] = save if save.file else saves.get(key, save)
                     path = file_name(file) and os.path.abspath(file_name(file))
                     files.append(SavedFile(path, save.where, len(recorder.losses)))
                 recorder.store.put("saved_files", own_rank(), 0, files)

@@ -1,0 +1,74 @@
+"""A model that checks and reports its activations without a graph break.
+
+    torchrun --standalone --nproc-per-node=2 train_graph_breaks.py
+
+It takes a GPU for each rank if there are enough, and otherwise runs on CPUs.
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width)
+        self.down = nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(F.gelu(self.up(x)))
+
+
+class Net(nn.Module):
+    def __init__(self, width: int = 128, depth: int = 4) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head = nn.Linear(width, 10)
+        self.largest = torch.zeros(())
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = layer(x)
+            # An `if` on this condition would break the graph.
+            x = torch.where(x.isfinite().all(), x, x.nan_to_num())
+        self.largest = x.detach().abs().max()  # The training loop calls .item() on it.
+        return self.head(x)
+
+
+def main() -> None:
+    use_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if use_gpus else "cpu")
+    if use_gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if use_gpus else "gloo")
+    torch.manual_seed(0)
+    net = Net().to(device)
+    model: nn.Module = net
+
+    # begin recipe
+    # Needs: `model`, on this rank's device, and an initialised process group.
+
+    model.compile(fullgraph=True)  # A graph break is now an error that names its line.
+    model = DDP(model)
+    # end recipe
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(1 + dist.get_rank())  # Each rank has its own data.
+    for step in range(10):
+        points = torch.randn(32, 128, device=device)
+        loss = F.cross_entropy(model(points), points[:, :10].argmax(1))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if dist.get_rank() == 0:
+            print(f"step {step}: loss {loss.item():.3f}, largest value {net.largest.item():.1f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
