@@ -33,7 +33,8 @@ def main() -> None:
     for block in denoiser.transformer_blocks:
         block.compile(fullgraph=True)
     model = DDP(denoiser)
-    average = EMAModel(denoiser.parameters())  # Call its step() after each update.
+    # After each update, call average.step(denoiser.parameters()).
+    average = EMAModel(denoiser.parameters())
     torch.manual_seed(1 + dist.get_rank())  # Each rank now draws its own noise.
     # end recipe
 

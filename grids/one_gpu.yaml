@@ -4,8 +4,7 @@ time_limit: 600
 commands:
   - check --world-size 1 examples/train_loss_normalization.py
   - check --world-size 1 examples/train_checkpoints.py
-  - compare --world-size 1 "docs/sessions/smoothed_trainer.py --batch 2 --accumulate 4 --fixed"
-    "docs/sessions/smoothed_trainer.py --batch 8 --accumulate 1 --fixed"
+  - compare --world-size 1 examples/train_ddp.py examples/train_fsdp2.py
   - advise --world-size 1 examples/train_ddp.py
   - check --quick --world-size 1 examples/train_ddp.py
   - check --quick --world-size 1 examples/train_fsdp2.py

@@ -52,4 +52,4 @@ def test_the_table_tells_a_gpu_result_from_a_cpu_result(tmp_path):
     (run / "one-gpu.json").write_text(json.dumps(rows))
     one_gpu_table.store(run, tmp_path)
     table = one_gpu_table.one_gpu(tmp_path)
-    assert table.count('"badge use"') == 1 and "but on the CPU" in table and "<cuda>" not in table
+    assert table.count('"badge use"') == 1 and "but not on a GPU" in table and "<cuda>" not in table

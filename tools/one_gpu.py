@@ -41,6 +41,8 @@ def _row(line: str, folder: Path, status: int) -> Row:
     else:
         found = Result.load(path)
         badge = standing.badge_of(found)
+    if status and badge.kind in ("use", "works"):
+        badge = standing.Badge("fails", f"{badge.words}, and then exit status {status}")
     return Row(line, badge.kind, badge.words, found.device, found.hardware, found.versions["torch"])
 
 

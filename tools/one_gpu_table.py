@@ -40,8 +40,8 @@ def one_gpu(directory: Path) -> str:
     cells = (
         [
             f"<code>{text(row.command)}</code>",
-            badge("unknown", f"{row.words}, but on the CPU")
-            if row.device == "cpu"
+            badge("unknown", f"{row.words}, but not on a GPU")
+            if row.device not in ("cuda", "")
             else badge(row.kind, row.words),
         ]
         for row in rows

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ..core.formats.results import Files, Network, Note, Remark
-from ..core.recording import Recording
+from ..core.recording import Conditions, Recording
 from ..core.spec import RankChange, RunSpec
 from ..core.training import Rounds
 from ..instrument.changes import CountBatches, LowPrecisionNoise, OnlyProcessGroups
@@ -186,6 +186,9 @@ def compare_requests(first: ScriptRequest, second: ScriptRequest) -> Result:
             for n, v in s.runs.logs().items()
         }
     lines = [shlex.join(request.launch_line) for request in (first, second)]
+    last = [run.steps[-1][0].conditions if run.steps else Conditions() for run in runs]
+    last = last or [Conditions()]
+    device = last[0].device if len({each.device for each in last}) == 1 else "unknown"
     result = new_result(
         first.settings,
         name="line A against line B",
@@ -198,11 +201,12 @@ def compare_requests(first: ScriptRequest, second: ScriptRequest) -> Result:
         fix=found.fix,
         steps=found.steps,
         world_size=len(runs[0].ranks) if runs else first.settings.world_size,
-        **dict.fromkeys(("backend", "device", "precision"), "unknown"),
+        **dict.fromkeys(("backend", "precision"), "unknown"),
+        device=device,
         dist_backend="",
         model=first.name,
         batch_size=0,
-        hardware=one.machine.describe(replace(first.settings, device="cpu"), None),
+        hardware=one.machine.describe(replace(first.settings, device=device), last[0].gpu),
         versions=versions(),
         arguments=lines,
         files=files,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,10 +33,17 @@ _CONNECTORS = {
 }
 
 
+def _first(devices: Any) -> object:
+    """A list names the GPUs that the job may use, so the one that is left must be among them."""
+    if isinstance(devices, str) and "," in devices:
+        return [int(devices.partition(",")[0])]
+    return 1 if devices is None or isinstance(devices, int | str) else list(devices)[:1]
+
+
 def _one_device(name: str, module: Any) -> None:
     @patches.around(getattr(module, name), "__init__", _LAYER)
     def connect(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs | {"devices": 1, "num_nodes": 1})
+        original(*args, **kwargs | {"devices": _first(kwargs.get("devices")), "num_nodes": 1})
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ class OneRank(RankChange):
     """The job starts one rank, if torchrun or Lightning decides how many.
 
     `accelerate launch` and most shell scripts go through torchrun's code. If the number is decided
-    in any other way, the run ends as soon as its ranks meet.
+    in any other way, the run ends before its ranks meet.
     """
 
     def apply(self, rank: Rank) -> None:
@@ -56,10 +64,12 @@ class OneRank(RankChange):
 
         @patches.around(dist, "init_process_group", _LAYER, aliases)
         def init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            original(*args, **kwargs)
-            if dist.get_world_size() > 1:
+            # A script that is told its size by an argument would wait for the other ranks.
+            size = args[3] if args[3:] else kwargs.get("world_size", -1)
+            if int(size if size != -1 else os.environ.get("WORLD_SIZE", 1)) > 1:
                 rank.store.note(Event.STARTS_RANKS)
                 raise RuntimeError("The job started several ranks, and not only one.")
+            original(*args, **kwargs)
 
     def apply_in_a_launcher(self) -> None:
         torchrun = importlib.import_module("torch.distributed.launcher.api")

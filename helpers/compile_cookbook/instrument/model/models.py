@@ -3,6 +3,7 @@
 import gc
 import sys
 from dataclasses import replace
+from gc import freeze  # A script's own calls of `gc.freeze` are made to do nothing.
 from typing import Any, TypeVar
 
 from torch import Tensor, fx, nn
@@ -67,7 +68,7 @@ class Models:
 
     def __init__(self) -> None:
         # This keeps the objects that exist so far, such as torch's own, out of later searches.
-        gc.freeze()
+        freeze()
         self.roots: list[nn.Module] = []
         # These are the tensors that were passed to `find`, by id.
         self._optimized: dict[int, Tensor] = {}
