@@ -24,9 +24,10 @@ _AOT_EAGER = '    __import__("torch").compiler.set_default_backend("aot_eager")\
 def answers(script: Path) -> dict[str, object]:
     source = script.read_text(encoding="utf-8")
     ranks = int(re.findall(r"--nproc-per-node=(\d)", source)[0])
+    arguments = re.findall(rf"{script.name}(.*)", source)[0].split()  # Those of its launch line.
     with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
         Path(script.name).write_text(source.replace(_MAIN, _MAIN + _AOT_EAGER), encoding="utf-8")
-        result = check_script(script.name, world_size=ranks, device="cpu")
+        result = check_script(script.name, arguments, world_size=ranks, device="cpu")
     print(repr(result), flush=True)
     statuses = {line.question.value: line.status for line in result.checklist}
     return {"verdict": result.verdict, **statuses}

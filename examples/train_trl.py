@@ -52,8 +52,8 @@ def main() -> None:
     # end recipe
 
     if trainer.is_world_process_zero():
-        for step, entry in enumerate(trainer.state.log_history[:10]):
-            print(f"step {step}: loss {entry['loss']:.3f}")
+        for entry in (entry for entry in trainer.state.log_history if "loss" in entry):
+            print(f"step {entry['step'] - 1}: loss {entry['loss']:.3f}")
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -41,6 +41,8 @@ def _describe(saved: object, file: object) -> Iterator[Save]:
     # A script may save one part of a model, whose keys are then the last parts of the model's.
     parts = (key.split(".") for keys, _ in models for key in keys)
     endings = {".".join(words[start:]) for words in parts for start in range(len(words))}
+    # PEFT leaves the adapter's name out of each key that it saves.
+    in_adapter_files = {key.replace(".default.", ".") for key in endings}
     for state in state_dicts_in(saved):
         keys = [key for key, value in state.items() if isinstance(key, str) and is_tensor(value)]
         # A model can have a child that is called `module`, as an EMA often has. So the keys are
@@ -51,7 +53,7 @@ def _describe(saved: object, file: object) -> Iterator[Save]:
         # PEFT renames an adapter's keys, so those match no model's even without their prefix.
         known = (key for key in keys if "_orig_mod." in key or plain_name(key) in endings)
         prefixed = [key for key in known if not fits and key != plain_name(key)]
-        if prefixed or owners or not endings.isdisjoint(keys):
+        if prefixed or owners or not (endings | in_adapter_files).isdisjoint(keys):
             yield Save(portable(file_name(file)), current_line(), len(keys), tuple(prefixed))
 
 
