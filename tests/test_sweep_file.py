@@ -90,7 +90,9 @@ def test_a_huge_grid_is_refused_before_it_is_expanded(tmp_path):
 
 
 def test_the_shipped_grids(root):
-    grids = {path.stem: grid.read(path) for path in (root / "grids").glob("*.yaml")}
+    # The grid for one GPU lists commands, and is not a sweep.
+    sweeps = set(root.glob("grids/*.yaml")) - {root / "grids/one_gpu.yaml"}
+    grids = {path.stem: grid.read(path) for path in sweeps}
     assert len(grids["accuracy"]) == 30
     assert {cell.settings.device for cell in grids["gpu"]} == {"cuda"}
     pages = {path.stem for path in root.glob("notebooks/*/*.ipynb")}
