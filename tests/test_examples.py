@@ -39,7 +39,7 @@ def test_check_passes_all_of_its_steps(name, tmp_path, monkeypatch):
     assert (result.verdict, result.backend, result.steps) == ("pass", "inductor", 10), repr(result)
     assert not result.warnings, repr(result)
     assert result.compared and all(len(facts.losses) == 10 for facts in result.ranks)
-    sharded = re.search("fsdp|tp|tensor|checkp|megatron|in_graph|expert", name)
+    sharded = re.search("fsdp|tp|tensor|checkpoints|megatron|in_graph|expert", name)
     assert (result.held_share < 0.6) == bool(sharded)
 
 
