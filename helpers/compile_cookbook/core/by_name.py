@@ -81,6 +81,7 @@ class NamedStep:
     fetched: int  # How many batches the first of the training passes had given.
     operations: Operations
     torch_version: str
+    gpu: str | None  # The name of the GPU that has the weights, or None if they are on the CPU.
 
 
 @dataclass(frozen=True)

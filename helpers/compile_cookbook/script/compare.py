@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ..core.formats.results import Files, Network, Note, Remark
-from ..core.recording import Conditions, Recording
+from ..core.recording import Recording
 from ..core.spec import RankChange, RunSpec
 from ..core.training import Rounds
 from ..instrument.changes import CountBatches, LowPrecisionNoise, OnlyProcessGroups
@@ -186,9 +186,8 @@ def compare_requests(first: ScriptRequest, second: ScriptRequest) -> Result:
             for n, v in s.runs.logs().items()
         }
     lines = [shlex.join(request.launch_line) for request in (first, second)]
-    last = [run.steps[-1][0].conditions if run.steps else Conditions() for run in runs]
-    last = last or [Conditions()]
-    device = last[0].device if len({each.device for each in last}) == 1 else "unknown"
+    gpus = [run.named_steps[-1][0].gpu for run in runs if run.named_steps]
+    device = "unknown" if len(gpus) < 2 else "cuda" if all(gpus) else "cpu"
     result = new_result(
         first.settings,
         name="line A against line B",
@@ -206,7 +205,9 @@ def compare_requests(first: ScriptRequest, second: ScriptRequest) -> Result:
         dist_backend="",
         model=first.name,
         batch_size=0,
-        hardware=one.machine.describe(replace(first.settings, device=device), last[0].gpu),
+        hardware=one.machine.describe(
+            replace(first.settings, device=device), gpus[0] if gpus else None
+        ),
         versions=versions(),
         arguments=lines,
         files=files,

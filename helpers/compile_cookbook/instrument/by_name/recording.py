@@ -41,6 +41,11 @@ def _weights(parameters: Mapping[str, LocalParameter]) -> Located:
     return {n: (one.weight, one.layout) for n, one in parameters.items() if has_values(one.weight)}
 
 
+def _gpu(step: OpenStep) -> str | None:
+    devices = (one.weight.device for one in step.updated.values() if one.weight.is_cuda)
+    return next(map(torch.cuda.get_device_name, devices), None)
+
+
 def _options(
     step: OpenStep, stepped: list[SteppedGroup]
 ) -> Iterator[tuple[tuple[str, str], float]]:
@@ -136,6 +141,7 @@ class NamedRecorder:
             sum(one.batches for one in passes if one.number == self._first_pass()),
             self._rank.operations,
             str(torch.__version__),
+            _gpu(step),
         )
         store.put("named", own_rank(), number, record)
         if self._kept.before:
