@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo import eval_frame
 
 from compile_cookbook.core.errors import ObserverError
 from compile_cookbook.core.releases import NEWEST_TESTED_TORCH, is_tested
@@ -17,12 +16,6 @@ def test_a_cache_counter_that_torch_lacks_is_an_error(monkeypatch):
     )
     with pytest.raises(ObserverError, match="gone_hit"):
         dynamo.cache_hits()
-
-
-def test_a_stance_that_torch_lacks_is_an_error(monkeypatch):
-    monkeypatch.delattr(eval_frame, "_stance")
-    with pytest.raises(AttributeError, match="_stance"):
-        dynamo.set_eager(True)
 
 
 def test_only_a_newer_torch_is_untested():

@@ -48,7 +48,7 @@ def test_what_is_left_out_for_lack_of_time_is_printed(run):
 @pytest.mark.parametrize(
     ("changed", "expected"),
     [
-        ("helpers/compile_cookbook/advise/patch.py", True),
+        ("helpers/compile_cookbook/advise/source.py", True),
         ("tests/user_scripts.py", True),
         ("helpers/compile_cookbook/timing/link.py", False),
     ],

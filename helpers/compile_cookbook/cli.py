@@ -15,11 +15,13 @@ from .commands import recipes
 from .commands.status import Status, gravest
 from .core import stacks
 from .core.errors import UsageError
+from .core.formats.advice import BUDGET, Candidate
 from .core.formats.results import WarningKind
 from .core.settings import writable_directory
 from .core.system.text import printable
 from .launch.machine import Machine, require_reachable
 from .script import launching, request
+from .script.earlier_result import EarlierResult
 from .script.lines import request_for
 
 
@@ -272,7 +274,13 @@ def _run_script(
     metavar='"ARGS"',
     help="The further arguments with which the script resumes from the checkpoint that it saved.",
 )
-def check(**parameters: Any) -> None:
+@click.option(
+    "--baseline",
+    metavar="FILE",
+    help="Exit with status 1 if the job has a graph break, a recompile or a warning that this "
+    "earlier --json file lacks, or if less of it is compiled.",
+)
+def check(baseline: str | None, **parameters: Any) -> None:
     """Check an unmodified training script, module or command.
 
     SCRIPT runs as under torchrun, once with compilation off and once as written, with its epochs
@@ -283,11 +291,15 @@ def check(**parameters: Any) -> None:
 
     Exit status: 0 passed, 1 failed, 2 wrong usage, 3 could not be judged.
     """
+    outputs = parameters["json_file"], parameters["junit"]
+    with _usage_errors():
+        ignored = parameters["ignore"]
+        earlier = None if baseline is None else EarlierResult.read(baseline, ignored, outputs)
 
     def run(asked: request.ScriptRequest) -> object:
         from .script.check import run_request
 
-        return run_request(asked)
+        return run_request(asked, baseline=earlier)
 
     _run_script(run, parameters)
 
@@ -321,22 +333,40 @@ def compare(lines: tuple[str, str], **parameters: Any) -> None:
 
 @_takes_a_script
 @click.option("--backend", default="inductor", help="The torch.compile backend to try.")
-def advise(**parameters: Any) -> None:
-    """Say where compile should go in a script, and what it gains.
+@click.option(
+    "--only",
+    metavar="NAME",
+    type=click.Choice([candidate.value for candidate in Candidate]),
+    help=f"Try just this candidate, which is one of: {', '.join(Candidate)}.",
+)
+@click.option(
+    "--budget",
+    metavar="S",
+    type=click.FloatRange(min=0, min_open=True),
+    default=BUDGET,
+    help="Seconds for all runs together. What does not fit is listed as not tried.",
+)
+@click.option(
+    "--time-on-cpu",
+    is_flag=True,
+    help="With --device cpu, time the candidates too. The times say nothing about a GPU.",
+)
+def advise(only: str | None, budget: float, time_on_cpu: bool, **parameters: Any) -> None:
+    """Find what makes a script's steps faster, and print it as a patch.
 
-    SCRIPT need not call compile yet. Each placement of compile that suits its wrappers (such as DDP
-    or FSDP) is tried without editing the script, checked as by `check`, and timed against eager.
-    It changes none of your files, and uploads nothing.
+    SCRIPT need not call compile yet. Compile is tried in the places that suit the script, and then
+    other changes that its runs point to. Each is applied to a copy, checked against eager, and
+    timed. It changes none of your files, and uploads nothing.
 
     Options go before SCRIPT. Everything after it is the script's own.
 
-    Exit status: 0 an order passed, whether or not it gains anything, 1 none did, 2 wrong usage,
+    Exit status: 0 a candidate passed, whether or not it gains anything, 1 none did, 2 wrong usage,
     3 none could be judged.
     """
 
     def run(asked: request.ScriptRequest) -> object:
-        from .advise.run import advise
+        from .advise.run import Options, advise
 
-        return advise(asked)
+        return advise(asked, Options(Candidate(only) if only else None, budget, time_on_cpu))
 
     _run_script(run, parameters)

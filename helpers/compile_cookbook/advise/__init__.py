@@ -1,5 +1,5 @@
-"""The `advise` command tries each placement of torch.compile on a script, without editing it.
+"""The `advise` command finds what makes a script's steps faster, without editing the script.
 
-A placement is a few lines of Python and the place where they go. The ranks execute exactly the
-lines that the advice shows, at the place where it shows them.
+Each candidate is a patch. Its runs see the patched files in their sandbox, so what is timed and
+checked is exactly what the advice shows. Start reading at `Search.run` in search.py.
 """

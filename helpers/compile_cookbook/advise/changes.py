@@ -6,7 +6,6 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..core.placements import Placement
 from ..core.spec import RankChange
 
 if TYPE_CHECKING:
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FindCompileSites(RankChange):
-    """Note the lines of the script at which a call to compile could be added."""
+    """Note the lines of the script that a patch could change."""
 
     only_in_main_run = True
 
@@ -26,36 +25,34 @@ class FindCompileSites(RankChange):
 
 
 @dataclass(frozen=True)
-class CompileAt(RankChange):
-    """Run the script as if the placement's lines had been added to it."""
+class UseBackend(RankChange):
+    """Make every call of torch.compile use this backend, whichever one the script names."""
 
-    placement: Placement
+    name: str
 
     def apply(self, rank: Rank) -> None:
-        from .apply import apply_placement
-
-        apply_placement(self.placement)
+        os.environ["TORCH_BISECT_BACKEND"] = self.name
 
 
 @dataclass(frozen=True)
 class OwnCache(RankChange):
-    """Use a compile cache that starts empty. Runs with the same `number` share one cache."""
+    """Use a compile cache that starts empty. Runs with the same `name` share one cache."""
 
-    number: int
+    name: str
 
     def apply(self, rank: Rank) -> None:
-        cache = rank.store.scratch / f"cache{self.number}"
+        cache = rank.store.scratch / f"cache-{self.name}"
         os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": f"{cache}/triton"}
 
 
 @dataclass(frozen=True)
 class TimeSteps(RankChange):
-    """Record no tensors, and time `rounds` pairs of one compiled step and one eager step."""
+    """Record no tensors, and time this many steps. With None, the ranks choose the number."""
 
-    rounds: int
+    steps: int | None
 
     def apply(self, rank: Rank) -> None:
         from .timed_run import TimedRun
 
         rank.is_recorded = False
-        TimedRun(rank, self.rounds)
+        TimedRun(rank, self.steps)

@@ -1,93 +1,61 @@
-"""This module makes the runs that `advise` needs, and builds the advice from their results."""
+"""The entry point of `advise`, which turns a request into advice."""
 
 import shutil
 import time
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
-from ..check.asking import CauseSearch, Check
+from ..check.asking import CauseSearch
 from ..core.errors import UsageError
-from ..core.formats.advice import LEAST_ROUNDS, Row, choose
-from ..core.placements import Placement, Times
-from ..core.recording import Recording
-from ..core.spec import RunSpec
-from ..instrument.changes import OnlyProcessGroups
-from ..instrument.timer import WARM_UP_STEPS
-from ..launch.machine import cpp_compiler_name
+from ..core.formats.advice import BUDGET, Candidate
+from ..core.placements import CompileSites
+from ..core.system.paths import portable
+from ..launch.machine import cpp_compiler_name, versions
 from ..report.advice import Advice
 from ..report.result import Result, save_with_page
 from ..script.request import ScriptRequest
+from ..script.runs import OutOfTime
 from ..script.session import Session, open_session
-from .changes import CompileAt, FindCompileSites, OwnCache, TimeSteps
-from .patch import patch
-from .placements import candidates
+from .changes import FindCompileSites
+from .evidence import REASONS
+from .placements import targets_of_all_ranks
+from .plans import Plan, Script
+from .search import Search
+from .source import CannotEdit
+from .trials import Trials
 
-# Each placement is timed for about this long, within these limits on the number of rounds.
-_TIMING_SECONDS = 10
-_MIN_ROUNDS, _MAX_ROUNDS = 10, 100
-
-
-def _with_times(row: Row, run: Recording) -> Row:
-    """Add a timed run's measurements to `row`. Each step gets the time of its slowest rank."""
-    ranks: list[Times] = run.times
-    if run.failures or not all(times.first_step for times in ranks):
-        why = run.failures[0].summary.partition("\n")[0] if run.failures else "it took no step"
-        warning = f"The timed run, which is longer, failed. Compile may not be the cause: {why}"
-        return replace(row, not_timed=f"its run stopped: {why}", warnings=[*row.warnings, warning])
-    compiled, eager = (
-        list(map(max, zip(*(getattr(times, side) for times in ranks), strict=False)))
-        for side in ("compiled", "eager")
-    )
-    rounds = min(len(compiled), len(eager))
-    short = f"the script ends before {1 + WARM_UP_STEPS + 2 * LEAST_ROUNDS} optimizer steps"
-    return replace(
-        row,
-        first_step=max(times.first_step for times in ranks),
-        seconds=compiled[:rounds],
-        eager_seconds=eager[:rounds],
-        peak_bytes=max(times.peak_bytes for times in ranks) or None,
-        not_timed=short if row.verdict and rounds < LEAST_ROUNDS else "",
-    )
+# The rest of the budget is kept for checking the patch in full, and for timing it again.
+_SHARE_FOR_THE_SEARCH = 0.65
 
 
-def _rounds(eager: Recording) -> int:
-    """Return how many pairs of steps fit into the time that each placement is given."""
-    step = max((min(times.warm_up) for times in eager.times if times.warm_up), default=1.0)
-    return max(_MIN_ROUNDS, min(_MAX_ROUNDS, int(_TIMING_SECONDS / 2 / step)))
+@dataclass(frozen=True)
+class Options:
+    only: Candidate | None = None
+    budget: float = BUDGET
+    time_on_cpu: bool = False
 
 
-def _timed(check: Check, spec: RunSpec, rounds: int) -> Recording:
-    """Run `spec` with timing turned on, and without the changes that only a check needs."""
-    kept = (
-        one for one in spec.changes if isinstance(one, CompileAt | OwnCache | OnlyProcessGroups)
-    )
-    bare = replace(spec, label=f"{spec.label}, timed", follows=None, changes=())
-    return check.runs.get(bare.changed(*kept, TimeSteps(rounds)))
-
-
-def _try_placement(
-    session: Session, check: Check, placement: Placement | None, number: int, rounds: int
-) -> tuple[Row, Result]:
-    """Time and check one placement. None stands for the script as it is written.
-
-    The timed run comes first, so that it measures compilation with an empty cache. The check then
-    reuses that cache.
-    """
-    name = placement.name if placement else "as written"
-    spec = replace(check.compiled, label=name).changed(OwnCache(number))
-    check = check.with_compiled(spec.changed(CompileAt(placement)) if placement else spec)
-    timed = _timed(check, check.compiled, rounds) if rounds else None
-    result = replace(session.judge(check), recipe="advise")
-    row = Row(name, result.verdict, result.reason, [found.message for found in result.warnings])
-    if result.verdict == "pass":
-        row.prefixed_keys = any("OptimizedModule" in facts.nesting for facts in result.ranks)
-        row = _with_times(row, timed) if timed else row
-    row.patch, row.places = patch(placement) if placement else ("", [])
-    return row, replace(result, name=f"{result.name}, {name}")
-
-
-def advise(request: ScriptRequest) -> Advice | Result:
+def advise(request: ScriptRequest, options: Options | None = None) -> Advice | Result:
     """Return the advice, or the result of a check if the script fails even in eager mode."""
-    found = _try_each_placement(request)
+    options = options or Options()
+    if request.settings.backend == "inductor" and not shutil.which(cpp_compiler_name()):
+        raise UsageError("Inductor needs a C++ compiler. Install g++, or use --backend aot_eager.")
+    with open_session(request, "advise") as session:
+        if not session.runs.sandbox.library:
+            raise UsageError(
+                "advise applies its patches to copies in its sandbox, which needs Linux and a C "
+                "compiler. Install gcc."
+            )
+        session.runs.deadline = session.started + options.budget
+        try:
+            found = _advise(session, options)
+        except OutOfTime:
+            raise UsageError(
+                f"The budget of {options.budget:g} seconds ran out before the script had run "
+                f"without compile. Raise --budget."
+            ) from None
     if request.out and isinstance(found, Advice):
         found.save(request.out)
     elif request.out and isinstance(found, Result):
@@ -95,50 +63,90 @@ def advise(request: ScriptRequest) -> Advice | Result:
     return found
 
 
-def _try_each_placement(request: ScriptRequest) -> Advice | Result:
-    started, backend = time.monotonic(), request.settings.backend
-    if backend == "inductor" and not shutil.which(cpp_compiler_name()):
-        raise UsageError("Inductor needs a C++ compiler. Install g++, or use --backend aot_eager.")
-    with open_session(request, "advise") as session:
-        check = session.plan_check(FindCompileSites(), cause_search=CauseSearch.KNOWN_FAULTS)
-        eager_run = check.runs.get(check.eager)
-        if eager_run.failures or not eager_run.steps:
-            return replace(session.judge(check), files=session.files(), network=session.network())
-        compile_sites, stack = eager_run.compile_sites[0], eager_run.compilations[0].stack
-        placements: list[Placement | None] = [*candidates(stack, eager_run.compile_sites, backend)]
-        if compile_sites.own_compiles:
-            placements.insert(0, None)  # The script is also tried as it is written.
-        if not placements:
-            raise UsageError(
-                "There is no place for compile: no variable of the script holds the model where "
-                "its optimizer or its DDP wrapper is made. Give the model a name before that line."
-            )
-        eager, rounds = Row("eager", prefixed_keys=False), 0
-        if not request.emulates_cuda:
-            run = _timed(check, check.eager, 0)
-            eager, rounds = _with_times(eager, run), _rounds(run)
-        tried = (
-            _try_placement(session, check, one, index, rounds)
-            for index, one in enumerate(placements)
-        )
-        rows, results = zip(*tried, strict=True)
-        files, network = session.files(), session.network()
-    first, best = results[0], choose([*rows])
-    return Advice(
+def _require_a_place(script: Script, only: Candidate | None) -> None:
+    """Raise UsageError before anything is timed, if there is nothing that could be tried."""
+    reasons = []
+    for placement in [only] if only and only not in REASONS else script.placements():
+        try:
+            script.patch(Plan(placement))
+            return
+        except CannotEdit as error:
+            reasons.append(str(error))
+    if only not in REASONS:
+        raise UsageError(f"There is no place for compile, because {reasons[0]}.")
+
+
+def _ends_in_time(session: Session, deadline: float, step: Callable[[], None]) -> bool:
+    session.runs.deadline = deadline
+    try:
+        step()
+    except OutOfTime:
+        return False
+    return True
+
+
+def _describe_blocks(sites: CompileSites) -> str:
+    counts = Counter[str]()
+    for blocks in (blocks for target in sites.targets for blocks in target.blocks):
+        counts[blocks.kind] += blocks.count
+    return ", ".join(f"{count} × {kind}" for kind, count in counts.items())
+
+
+def _advise(session: Session, options: Options) -> Advice | Result:
+    request, end = session.request, session.runs.deadline
+    check = session.plan_check(FindCompileSites(), cause_search=CauseSearch.KNOWN_FAULTS)
+    eager_run = check.runs.get(check.eager)
+    if eager_run.failures or not eager_run.steps:
+        return replace(session.judge(check), files=session.files(), network=session.network())
+    by_rank, conditions = eager_run.compile_sites, eager_run.steps[0][0].conditions
+    sites = replace(by_rank[0], targets=targets_of_all_ranks(by_rank))
+    script = Script(sites, eager_run.compilations[0].stack, request.settings.backend)
+    _require_a_place(script, options.only)
+
+    trials = Trials(session, check, is_timed=options.time_on_cpu or not request.emulates_cuda)
+    trials.time_eager()
+    search = Search(script, trials, on_gpus=conditions.device == "cuda")
+    look = partial(search.run_only, options.only) if options.only else search.run
+    search_end = end if options.only else session.started + _SHARE_FOR_THE_SEARCH * options.budget
+    has_searched = _ends_in_time(session, search_end, look)
+    if options.only and (reason := search.not_tried.get(options.only)):
+        raise UsageError(f"--only {options.only} cannot be tried, because {reason}.")
+    is_checked = _ends_in_time(session, end, search.check_the_patch)
+    is_confirmed = is_checked and _ends_in_time(session, end, search.confirm)
+
+    if not (has_searched or options.only):
+        done = {*search.not_tried, *(trial.row.candidate for trial in search.tried)}
+        left = (one for one in (*script.placements(), *REASONS) if one not in done)
+        search.not_tried |= dict.fromkeys(left, "the time budget ran out")
+    final = search.kept[-1].plan if search.kept else None
+    for trial in search.kept:
+        assert final is not None
+        trial.row.kept = trial.row.candidate in (final.placement, *final.changes)
+    settings = replace(request.settings, device=conditions.device)
+    own = (portable(f"{one.site.file}:{one.site.span[0]}") for one in sites.own_compiles)
+    advice = Advice(
         name=request.name,
-        stack=stack,
-        blocks=", ".join(filter(None, (target.block_names for target in compile_sites.targets))),
-        world_size=first.world_size,
-        backend=backend,
-        device=first.device,
+        stack=script.stack,
+        blocks=_describe_blocks(by_rank[0]),
+        world_size=len(eager_run.ranks),
+        backend=request.settings.backend,
+        device=conditions.device,
         rehearsal=request.emulates_cuda,
-        hardware=first.hardware,
-        versions=first.versions,
-        eager=eager,
-        orders=[*rows],
-        advised=best.name if best else None,
-        own_compiles=[*compile_sites.own_compiles],
-        files=files,
-        network=network,
-        seconds=round(time.monotonic() - started, 1),
-    ).with_results([*results])
+        hardware=session.machine.describe(settings, conditions.gpu),
+        versions=versions(),
+        eager=trials.eager,
+        orders=[trial.row for trial in search.tried],
+        advised=search.kept[-1].row.name if search.kept else None,
+        own_compiles=list(dict.fromkeys(own)),
+        files=session.files(),
+        network=session.network(),
+        seconds=round(time.monotonic() - session.started, 1),
+        confirmation=search.confirmation,
+        not_tried={str(candidate): why for candidate, why in search.not_tried.items()},
+        out_of_time=not (has_searched and is_confirmed),
+        checked=search.checked,
+        switches=script.switches(),
+        loader_workers=max((times.loader_workers for times in trials.eager_times), default=0),
+    )
+    advice.finding = advice.decide()
+    return advice.with_results([*(trial.result for trial in search.tried), *search.full_checks])

@@ -65,7 +65,7 @@ def _junit(result: Result | Advice, status: Status, refused: Collection[WarningK
 def _status(found: Result | Advice, refused: Collection[WarningKind]) -> tuple[Status, bool]:
     """Return the exit status, and whether there is a warning.
 
-    For `advise`, one order that passes is enough.
+    For `advise`, one candidate that passes is enough.
     """
     if isinstance(found, Result):
         status = status_of(found, cuda_required=False)
@@ -75,8 +75,9 @@ def _status(found: Result | Advice, refused: Collection[WarningKind]) -> tuple[S
         known = {w.message: w.kind for result in found.results for w in result.warnings}
         status, kinds = Status.PASSED, [known.get(message) for message in found.best.warnings]
     else:
-        statuses = (status_of(result, cuda_required=False) for result in found.results)
-        status, kinds = gravest(statuses), []
+        unjudged = (row.verdict in ("inconclusive", "unsupported") for row in found.orders)
+        rows = (Status.NOT_JUDGED if is_unjudged else Status.FAILED for is_unjudged in unjudged)
+        status, kinds = gravest([Status.NOT_JUDGED, *rows]), []
     fails = any(kind in refused if kind else refused for kind in kinds)
     return Status.FAILED if fails else status, bool(kinds)
 
@@ -95,7 +96,8 @@ def report(
     """
     status, warned = _status(result, refused)
     heading, _, body = repr(result).partition("\n")
-    colour = "red" if status else "yellow" if warned else "green"
+    has_no_gain = isinstance(result, Advice) and result.finding != "faster"
+    colour = "red" if status else "yellow" if warned or has_no_gain else "green"
     console.print(heading, style=f"bold {colour}")
     console.print(body)
     if json:

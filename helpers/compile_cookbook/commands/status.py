@@ -21,6 +21,8 @@ def status_of(result: Result, *, cuda_required: bool) -> Status:
     """
     if result.verdict == "unsupported" and cuda_required and result.device != "cpu":
         return Status.NOT_JUDGED
+    if result.regressions:
+        return Status.FAILED
     if result.verdict == "pass" or not result.recommended:
         return Status.PASSED
     judged = result.verdict not in ("inconclusive", "unsupported")

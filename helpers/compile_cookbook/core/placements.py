@@ -1,57 +1,78 @@
-"""The places where torch.compile could go in a script, and the step times of a rank."""
+"""What the ranks tell `advise`: the lines of a script that it could change, and the step times."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+
+from .formats.advice import Breakdown
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Site:
-    """A call in the user's code that leads to making a DDP wrapper or an optimizer."""
+    """A call or a statement in the user's code."""
 
     file: str
-    # The line and column where the call starts, and then where it ends.
+    # The line and column where it starts, and then where it ends.
     span: tuple[int, int, int, int]
-    has_torch: bool = True  # The name `torch` is known there.
-    # If this names a LightningModule, the place is its configure_model method and not the call.
-    in_class: str = ""
+
+
+@dataclass(frozen=True, order=True)
+class Blocks:
+    path: str  # An expression that gives a list of repeated blocks.
+    kind: str  # The name of their class.
+    count: int
 
 
 @dataclass(frozen=True)
 class Target:
-    """One model, as expressions that are valid at `site`."""
+    """One trained model, and the statement that builds it."""
 
     site: Site
-    models: tuple[str, ...]  # A LightningModule may have several networks.
-    blocks: tuple[str, ...]  # Each gives a list of repeated blocks.
-    block_names: str  # Such as "4 × Block".
-    ddp_call: Site | None = None  # Where the script itself wraps it.
+    # The expression that holds the model after that statement. If it is empty, the script never
+    # gives the model a name, and `site` is the call that builds it.
+    name: str
+    kind: str  # The name of the model's class.
+    blocks: tuple[Blocks, ...] = ()
+    # For a LightningModule these are its networks, and the place is its configure_model method.
+    networks: tuple[str, ...] = ()
     # The model has transformers blocks with activation checkpointing.
     has_side_effects: bool = False
 
 
 @dataclass(frozen=True)
+class OwnCompile:
+    """A call of torch.compile that the script already makes."""
+
+    site: Site
+    is_direct: bool  # Otherwise a framework made the call, somewhere below `site`.
+
+
+@dataclass(frozen=True)
+class DdpUse:
+    site: Site | None  # It is None if a framework calls DDP.
+    gradient_bytes: int
+    bucket_bytes: int
+    has_views: bool
+
+
+@dataclass(frozen=True)
+class OptimizerUse:
+    site: Site | None  # The innermost call of the user's code that led to making it.
+    kind: str  # The name of its class.
+    is_fused: bool
+    can_be_fused: bool
+    step: Site | None  # The innermost call of the user's code that led to its step.
+
+
+@dataclass(frozen=True)
 class CompileSites:
     targets: tuple[Target, ...] = ()
-    # The file and line of each compile call that the script already has.
-    own_compiles: tuple[str, ...] = ()
+    own_compiles: tuple[OwnCompile, ...] = ()
     shards: bool = False  # FSDP's hooks are in the model, under whatever framework.
-
-
-@dataclass(frozen=True)
-class Insertion:
-    site: Site
-    lines: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Placement:
-    """One way to compile a script. The script's own compile calls are disabled while it applies."""
-
-    name: str
-    insertions: tuple[Insertion, ...] = ()
-    wrap: Literal["inside", "outside"] | None = None  # A torch.compile around a DDP call.
-    ddp_calls: tuple[Site, ...] = ()
-    backend: str = "inductor"
+    wrappers: tuple[DdpUse, ...] = ()
+    optimizers: tuple[OptimizerUse, ...] = ()
+    # These two are the user's calls that were in progress, with the innermost first.
+    during_backward: tuple[Site, ...] = ()
+    during_step: tuple[Site, ...] = ()
+    files: tuple[str, ...] = ()  # The user's files that took part in building or training.
 
 
 @dataclass
@@ -62,7 +83,10 @@ class Times:
     """
 
     first_step: float = 0.0  # This is measured from the creation of the optimizer.
-    warm_up: list[float] = field(default_factory=list)
-    compiled: list[float] = field(default_factory=list)  # One for each round.
-    eager: list[float] = field(default_factory=list)
+    steps: list[float] = field(default_factory=list)
     peak_bytes: int = 0
+    breakdown: Breakdown | None = None
+    loader_workers: int = 0
+    rate_changes: bool = False  # The learning rate is a Python number that changes.
+    # On a GPU, launching the compiled code took nearly as long as running it.
+    waits_for_launches: bool = False

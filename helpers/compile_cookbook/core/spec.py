@@ -62,6 +62,8 @@ class RunSpec:
     # The run starts with the files that this other run wrote, which must have `keeps_files` set.
     files_from: RunSpec | None = None
     keeps_files: bool = False
+    # In its sandbox, the run finds these contents in place of the user's files with these paths.
+    patched_files: tuple[tuple[str, bytes], ...] = ()
     # A run that the job may not survive, such as one with fewer ranks, gets a shorter time limit.
     seconds: float | None = field(default=None, compare=False)
 

@@ -40,6 +40,7 @@ class Page:
     # A stack with no page of its own has a section of another's, and its order in a few words.
     section: str = ""
     order: str = ""
+    switch: str = ""  # A sentence about the framework's own way to turn compile on, if it has one.
 
     @property
     def compiles_blocks(self) -> bool:
@@ -225,6 +226,8 @@ GROUPS = {
             Stack.ACCELERATE,
             "Call model.compile(), and then accelerator.prepare.",
             from_pip("'accelerate>=1.14'", "accelerate", "accelerate"),
+            switch="Accelerate has a switch of its own, which compiles the whole model: "
+            "accelerate launch --dynamo_backend inductor.",
         ),
         Page(
             "Trainer",
@@ -236,6 +239,7 @@ GROUPS = {
             from_pip(
                 "transformers 'accelerate>=1.14'", "transformers accelerate", "transformers.trainer"
             ),
+            switch="Trainer has a switch of its own: torch_compile=True in TrainingArguments.",
         ),
         Page(
             "Ray Train",
@@ -252,6 +256,7 @@ GROUPS = {
             Stack.DEEPSPEED,
             "Call engine.compile() after deepspeed.initialize.",
             from_pip("deepspeed ninja", "deepspeed ninja", "deepspeed"),
+            switch="DeepSpeed has a switch of its own: engine.compile().",
         ),
         Page(
             "Megatron",

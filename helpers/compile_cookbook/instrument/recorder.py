@@ -384,6 +384,7 @@ class Recorder:
             held_share=held / max(1, self._model_size or sum(sizes.values())),
             compiled_share=compiled / max(1, trained),
             graphs=graphs.graphs(),
+            graph_digests=graphs.digests(),
             uncompiled_steps=graphs.uncompiled_steps,
             breaks=list(breaks),
             recompiles=graphs.recompiles,

@@ -1,28 +1,28 @@
-"""The report of `advise`: where compile was tried, the lines to add, and what they gain."""
+"""The report of `advise`: the finding, the patch, what was tried, and what holds the job back."""
 
 import textwrap
 from pathlib import Path
 from typing import Self
 
 from ..core.formats import migrations, serialize
-from ..core.formats.advice import AdviceData, Row
+from ..core.formats.advice import AdviceData, Breakdown, Row
 from ..core.formats.timings import spread
 from ..core.system.files import safe_stem, write_new
 from ..core.system.text import printable
-from . import html, text
+from . import events, html, text
+from .pictures import Pictures, step
 from .result import Result, save_with_page
+from .sentences import advice as wording
 from .sentences import sandbox
 from .sentences.verdict import count
 
-_NOT_TIMED_UNDER_EMULATION = (
-    "Nothing was timed, because CUDA was emulated on the CPU. That says nothing about a GPU's "
-    "speed or memory, and tests no CUDA kernel. Run advise on the GPUs to learn whether compiling "
-    "pays."
-)
+
+def _indented(lines: list[str]) -> str:
+    return textwrap.indent("\n".join(lines), "  ")
 
 
 class Advice(AdviceData):
-    # These are the results of checking each order. They are not part of the JSON.
+    # The result of each row's check, and then those of the full checks. They are not in the JSON.
     results: list[Result]
 
     def with_results(self, results: list[Result]) -> Self:
@@ -30,13 +30,23 @@ class Advice(AdviceData):
         return self
 
     def __str__(self) -> str:
-        return f"{self.name}: " + (f"compile {self.advised}" if self.best else "no order passes")
+        return f"{self.name}: {wording.headline(self)}"
 
     def __repr__(self) -> str:
-        lines = [self.setup(), "", *text.aligned(self.table()), "", *self.remarks(), *self.change()]
-        patch = f"\n\n{self.best.patch}\n" if self.best and self.best.patch else "\n"
-        before, after = (textwrap.indent("\n".join(part), "  ") for part in (lines, self.ending()))
-        return printable(f"{self}\n{before}{patch}{after}")
+        sections = [f"{self}\n{_indented([self.setup(), *self.change()])}"]
+        if self.best and self.best.patch:
+            sections.append(self.best.patch.removesuffix("\n"))
+        parts = self.breakdown_table()
+        breaks = events.as_text(self.explained.ranks) if self.explained else []
+        groups = [
+            self.about_the_change(),
+            [*text.aligned(self.table()), *self.remarks()] if self.orders else [],
+            [*text.aligned(parts), self.what_holds_it_back()] if parts else [],
+            [f"{self.events_title()}:", *breaks] if breaks else [],
+            ["Not tried:", *(f"  {line}" for line in self.left_out())] if self.not_tried else [],
+            self.ending(),
+        ]
+        return printable("\n\n".join([*sections, *(_indented(one) for one in groups if one)]))
 
     def setup(self) -> str:
         blocks = f"repeated blocks: {self.blocks}" if self.blocks else "no repeated block"
@@ -45,92 +55,143 @@ class Advice(AdviceData):
             f"{self.backend}, {self.hardware}, torch {self.versions['torch']}."
         )
 
+    def change(self) -> list[str]:
+        return [wording.introduction(self, self.best)] if self.best else []
+
+    def about_the_change(self) -> list[str]:
+        """Return the lines that follow the patch."""
+        late = ["The time budget ran out. Raise --budget to finish."] if self.out_of_time else []
+        if not (best := self.best):
+            return late
+        checked = (
+            " ".join(self.checked) or "It was checked only over its first steps, so run check."
+        )
+        warnings = (f"Warning: {found}" for found in best.warnings)
+        return [checked, *wording.speed(self, best), *late, *warnings, *self.switches]
+
     def table(self) -> list[list[str]]:
+        """Return the table of candidates, without the columns that would be empty."""
         memory = "Peak allocated" if self.device == "cuda" else "Peak resident"
-        header = [
-            "Order",
-            "Verdict",
-            "First step",
-            "Step time over eager",
-            memory,
-            "Checkpoint keys",
-        ]
-        return [header, *map(_cells, [self.eager, *self.orders])]
+        header = ["Tried", "Verdict", "Step time over eager", "Graphs", "Breaks", "Recompiles"]
+        header += ["Compiled", "First step", memory, "Checkpoint keys"]
+        rows = [_cells(row, is_eager=row is self.eager) for row in (self.eager, *self.orders)]
+        if not self.eager.first_step:
+            rows = rows[1:]
+        filled = [index for index in range(len(header)) if any(row[index] for row in rows)]
+        return [[row[index] for index in filled] for row in (header, *rows)]
 
     def remarks(self) -> list[str]:
-        lines = [f"{row.name}: {row.reason}" for row in self.orders if row.verdict != "pass"]
-        lines += [
-            f"{row.name} is not timed: {row.not_timed}." for row in self.orders if row.not_timed
-        ]
-        return lines + [f"Warning: {found}" for found in (self.best.warnings if self.best else [])]
+        lines = []
+        if any(row.builds_on for row in self.orders):
+            lines.append("A row with + adds one change to the best row above it.")
+        for row in self.orders:
+            if row.why_tried:
+                outcome = "It was kept" if row.kept else "It was not kept"
+                lines.append(f"+ {row.name}: This was tried because {row.why_tried}. {outcome}.")
+            if not row.trains_correctly:
+                lines.append(f"{row.name}: {row.reason}")
+            if row.not_timed:
+                lines.append(f"{row.name} is not timed: {row.not_timed}.")
+        return lines
 
-    def change(self) -> list[str]:
-        """Return the sentences that introduce the patch, or say that none is needed."""
-        if not (best := self.best):
+    def left_out(self) -> list[str]:
+        """Return a line for each reason that candidates were not tried."""
+        names: dict[str, list[str]] = {}
+        for name, why in self.not_tried.items():
+            names.setdefault(why, []).append(name)
+        return [f"{', '.join(these)}: {why[0].upper()}{why[1:]}." for why, these in names.items()]
+
+    @property
+    def explained(self) -> Row | None:
+        """The row whose graph breaks and recompiles are listed."""
+        compiled = [row for row in self.orders if row.ranks and not row.has_no_compile]
+        return self.best if self.best in compiled else next(iter(compiled), None)
+
+    def events_title(self) -> str:
+        assert self.explained is not None
+        which = "with the patch" if self.explained is self.best else f"of {self.explained.name}"
+        which = which if self.explained.patch else "as written"
+        return f"The graph breaks and recompiles {which}, with the most costly first"
+
+    def breakdowns(self) -> list[tuple[str, Breakdown]]:
+        named = [("Eager", self.eager)]
+        if self.original is not self.eager:
+            named.append(("As written", self.original))
+        if self.best and self.best.has_no_compile and self.explained not in (None, self.original):
+            named.append(("Compiled", self.explained or self.best))
+        if self.best and self.best.patch:
+            named.append(("With the patch", self.best))
+        return [(name, row.breakdown) for name, row in named if row.breakdown]
+
+    def breakdown_table(self) -> list[list[str]]:
+        if not (runs := self.breakdowns()):
             return []
-        if not best.patch:
-            return ["Keep the script as it is."]
-        return [
-            *self._removal(),
-            f"Make this change to {' and '.join(best.places)}, and run check:",
-        ]
+        rows = [["Where a step's time goes", *(name for name, _ in runs)]]
+        for part, title in wording.PARTS.items():
+            cells = (
+                f"{1e3 * getattr(one, part):,.1f} ms ({one.share(part):.0%})" for _, one in runs
+            )
+            rows.append([title, *cells])
+        return rows
 
-    def _removal(self) -> list[str]:
-        """Tell the user to turn off the script's own compile calls, if it has any."""
-        places = ", ".join(self.own_compiles)
-        return [f"First turn off the compile that happens at {places}."] if places else []
+    def what_holds_it_back(self) -> str:
+        name, parts = self.breakdowns()[-1]
+        about = "" if self.waits_for_data else f"{name}: "
+        return about + wording.what_holds_it_back(self, parts)
 
     def ending(self) -> list[str]:
-        """Return the lines that follow the patch."""
         lines = sandbox.lines(self.files, self.network)
-        files = [f"{label}: {sentences}" for label, sentences in lines.items()]
-        return [*([self.payoff(self.best)] if self.best else []), *files]
-
-    def payoff(self, row: Row) -> str:
-        """Say whether the time that this order saves makes up for the time spent compiling."""
-        if self.rehearsal:
-            return _NOT_TIMED_UNDER_EMULATION
-        if row.gain == "not timed":
-            return "Whether compiling pays for itself is not known, since this order was not timed."
-        where = "on these GPUs" if self.device == "cuda" else "on these CPUs"
-        rounds = f"median and quartiles of {count(len(row.ratios), 'round')}"
-        measured = f"A step takes {spread(row.ratios)} of eager's time ({rounds})."
-        if steps := row.pays_after(self.eager):
-            return f"Compiling pays for itself after {steps:,} steps, {where}. {measured}"
-        if row.gain == "slower":
-            return f"Compiling never pays for itself, {where}. {measured}"
-        if row.gain == "faster":
-            return f"Compiling makes a step faster, {where}. {measured}"
-        return f"The difference from eager is within the noise, {where}. {measured}"
+        return [f"{label}: {sentences}" for label, sentences in lines.items()]
 
     def to_json(self) -> str:
         return serialize.dumps(self)
+
+    def to_html(self) -> str:
+        pairs = zip(self.orders, self.results, strict=False)
+        drawn = [result for row, result in pairs if row is self.explained]
+        return html.render(
+            "advice.html",
+            result=self,
+            bars=step.draw(self.breakdowns()) if self.breakdowns() else "",
+            nesting=Pictures([*drawn], "nesting")._repr_html_() if drawn else "",
+        )
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         return serialize.load(cls, path, "advice", migrations.upgrade_files).with_results([])
 
     def save(self, directory: Path) -> None:
-        """Write the JSON, an HTML page, the patch, and the result of each order's check."""
+        """Write the JSON, an HTML page, the patch, and the result of each check."""
         for result in self.results:
             save_with_page(result, directory / "checks")
-        path = write_new(
-            directory / f"{safe_stem(f'advise.{self.name}')}.json", self.to_json().encode()
-        )
-        write_new(path.with_suffix(".html"), html.render("advice.html", result=self).encode())
+        stem = safe_stem(f"advise.{self.name}")
+        path = write_new(directory / f"{stem}.json", self.to_json().encode())
+        write_new(path.with_suffix(".html"), self.to_html().encode())
         if self.best and self.best.patch:
-            patch = "\n".join([*self._removal(), self.best.patch])
-            write_new(path.with_suffix(".patch"), patch.encode(errors="surrogateescape"))
+            write_new(path.with_suffix(".patch"), self.best.patch.encode(errors="surrogateescape"))
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: Row, *, is_eager: bool) -> list[str]:
+    verdict = "correct" if row.has_no_compile and row.trains_correctly else row.verdict or ""
     warnings = f", {count(len(row.warnings), 'warning')}" if row.warnings else ""
-    untimed = "not timed" if row.verdict == "pass" else ""
+    ranks = [facts for facts in row.ranks if facts.losses]
+    listed = events.ranked(ranks)
+    counts = (
+        [
+            str(max(facts.graphs for facts in ranks)),
+            str(sum(event.title.startswith("Graph break") for event in listed)),
+            str(max(len(facts.recompiles) for facts in ranks)),
+            f"{min(facts.compiled_share for facts in ranks):.0%}",
+        ]
+        if ranks
+        else [""] * 4
+    )
     return [
-        row.name,
-        f"{row.verdict or ''}{warnings}",
+        f"+ {row.name}" if row.builds_on else row.name,
+        f"{verdict}{warnings}",
+        "" if is_eager or row.gain == "not timed" else spread(row.ratios),
+        *counts,
         "" if row.first_step is None else f"{row.first_step:.2f} s",
-        untimed if row.gain == "not timed" else spread(row.ratios),
         f"{row.peak_bytes / 2**20:,.0f} MiB" if row.peak_bytes else "",
-        {None: "", False: "plain", True: "_orig_mod."}[row.prefixed_keys],
+        "_orig_mod." if row.prefixed_keys else "",
     ]

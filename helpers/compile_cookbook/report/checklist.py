@@ -13,6 +13,7 @@ TITLES = {
     Question.LOADS_AND_COPIES: "Loads and copies",
     Question.CHECKPOINT_LOADS: "Checkpoint loads",
     Question.RESUMES_CORRECTLY: "Resumes correctly",
+    Question.KEEPS_BASELINE: "Keeps the baseline",
     Question.SAME_START: "Same weights",
     Question.SAME_DATA: "Same data",
     Question.LOSSES_AGREE: "Losses agree",

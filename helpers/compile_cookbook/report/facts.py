@@ -10,9 +10,9 @@ from .sentences.verdict import count
 
 def outcome(result: ResultData) -> str:
     """Return the verdict and the number of warnings, such as `pass, with 1 warning`."""
-    if not result.warnings:
-        return result.verdict
-    return f"{result.verdict}, with {count(len(result.warnings), 'warning')}"
+    warned = f", with {count(len(result.warnings), 'warning')}" if result.warnings else ""
+    worse = f", {'but' if result.verdict == 'pass' else 'and'} worse than the baseline"
+    return f"{result.verdict}{warned}{worse if result.regressions else ''}"
 
 
 def heading(result: ResultData) -> str:
@@ -122,22 +122,6 @@ def findings(result: ResultData) -> list[tuple[str, str]]:
     """Return the labelled lines that a card shows under its checklist."""
     notes = (("Note", note) for note in result.notes)
     return [*advice(result).items(), *warnings(result), *files(result).items(), *notes]
-
-
-def compiler_events(result: ResultData) -> list[str]:
-    """List the graph breaks and recompiles. One that several ranks had is listed once."""
-    lines = [
-        f"Graph break at "
-        f"{b.where}{f', which leaves {b.left_eager} eager' if b.left_eager else ''}: {b.reason}"
-        for facts in result.ranks
-        for b in facts.breaks
-    ]
-    lines += [
-        f"Recompile of {r.function} at step {r.step}: {r.reason}"
-        for facts in result.ranks
-        for r in facts.recompiles
-    ]
-    return list(dict.fromkeys(lines))
 
 
 def worst_by_kind(result: ResultData) -> list[list[str]]:

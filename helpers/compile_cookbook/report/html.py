@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from ..core.system.text import printable
-from . import checklist, facts, plot, standing
+from . import checklist, events, facts, plot, standing
 from .sentences import cause
 from .timing import plots as timing_plots
 from .timing import tables as timing_tables
@@ -30,6 +30,7 @@ _templates = Environment(
 )
 _templates.globals |= {"cause": cause, "checklist": checklist, "facts": facts, "plot": plot}
 _templates.globals |= {"standing": standing, "plots": timing_plots, "tables": timing_tables}
+_templates.globals["events"] = events
 
 
 def render(template: str, **values: object) -> str:

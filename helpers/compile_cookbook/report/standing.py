@@ -76,6 +76,8 @@ def warning_kinds(result: ResultData) -> list[WarningKind]:
 
 
 def badge_of(result: ResultData) -> Badge:
+    if result.regressions and result.verdict == "pass":
+        return Badge("fails", "pass, but worse than the baseline")
     warnings, emulated = len(warning_kinds(result)), Note.CUDA_EMULATED in result.note_kinds
     return badge(result.verdict, warnings, recommended=result.recommended, emulated=emulated)
 

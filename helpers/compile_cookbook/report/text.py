@@ -5,20 +5,11 @@ import textwrap
 from ..core.formats.results import ResultData
 from ..core.formats.timings import TimingData
 from ..core.system.text import printable
-from . import checklist, facts
+from . import checklist, events, facts
 from .sentences import cause
 from .timing import tables as timing_tables
 
 _TRACEBACK_LINES = 25
-_MOST_EVENTS = 20
-
-
-def events(result: ResultData) -> list[str]:
-    """List the first graph breaks and recompiles, and say how many more there are."""
-    found = facts.compiler_events(result)
-    if len(found) <= _MOST_EVENTS:
-        return found
-    return [*found[:_MOST_EVENTS], f"The JSON has {len(found) - _MOST_EVENTS} more."]
 
 
 def _worst(result: ResultData) -> str:
@@ -40,7 +31,7 @@ def result(result: ResultData) -> str:
         lines.append(_worst(result))
     # A script's report is usually read only in a terminal, so it always lists these events.
     if result.arguments is not None or result.verdict == "not_compiled":
-        lines += events(result)
+        lines += events.as_text(result.ranks)
     lines += [f"{label}: {text}" for label, text in facts.files(result).items()]
     lines += [f"Note: {note}" for note in result.notes]
     for failure in result.failures if result.verdict == "timeout" else result.failures[:1]:

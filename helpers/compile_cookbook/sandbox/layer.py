@@ -77,6 +77,14 @@ class Layer:
         earlier.upper.replace(self.upper)
         earlier.upper.mkdir()
 
+    def substitute(self, path: Path, content: bytes) -> None:
+        """Make the run find `content` in the file at `path`. Call this before the run starts."""
+        for tree in (self.upper, self.overlay.substitutes):
+            copy = tree / path.relative_to("/")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+            copy.chmod(path.stat().st_mode | 0o600)
+
     def variables(self) -> dict[str, str]:
         """For the job's environment."""
         if not self.library:

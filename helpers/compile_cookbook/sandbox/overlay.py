@@ -67,6 +67,11 @@ class Overlay:
     shared: tuple[Path, ...]  # Folders that are written for real.
     cwd: Path
 
+    @property
+    def substitutes(self) -> Path:
+        """The files in this folder, under their full paths, hide the real ones."""
+        return self.directory / "substitutes"
+
     def enter(self) -> bool:
         """Move this process into the namespace. Returns False if the machine does not allow it."""
         if not namespaces.allowed(self._try_one):
@@ -130,6 +135,8 @@ class Overlay:
         work.mkdir(parents=True)
         if (inherited := self._inherited(folder)).exists():
             inherited.rename(upper)
+        if (substitutes := self.substitutes / folder.relative_to("/")).is_dir():
+            shutil.copytree(substitutes, upper, dirs_exist_ok=True)
         # Without root, the kernel cannot copy up a folder of another owner on the way to a file.
         (upper / (self.cwd.relative_to(folder) if folder in self.cwd.parents else "")).mkdir(
             parents=True, exist_ok=True

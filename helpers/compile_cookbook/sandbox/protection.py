@@ -95,7 +95,7 @@ class Sandbox:
         # The job's programs load a copy, since a script may clear the cache that has the original.
         if built and not options.on_cluster and library.can_preload_from(folder):
             built = Path(shutil.copy(built, folder))
-        self._library = built
+        self.library = built
         self._tries_overlay = self._is_enforced = True
         self._copies_mapped_files = False
         self.layers: list[Layer] = []
@@ -113,7 +113,7 @@ class Sandbox:
             shared=self._shared,
             cwd=self.cwd,
             stop=stop,
-            library=self._library,
+            library=self.library,
             users_preload=os.environ.get("LD_PRELOAD", ""),
             tries_overlay=self._tries_overlay,
             is_enforced=self._is_enforced,

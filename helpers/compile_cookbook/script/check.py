@@ -7,6 +7,7 @@ from typing import Any
 
 from ..check.asking import CauseSearch
 from ..report.result import Result, save_with_page
+from .earlier_result import EarlierResult
 from .request import TIMEOUT, WORLD_SIZE, ScriptRequest
 from .session import open_session
 from .surroundings import avoid_cpu_kernels_that_fail
@@ -25,6 +26,7 @@ def check_script(
     out: str | os.PathLike[str] | None = None,
     quick: bool = False,
     resume: str | Sequence[object] | None = None,
+    baseline: str | os.PathLike[str] | None = None,
     allow_writes: bool = False,
     allow_network: bool = False,
 ) -> Result:
@@ -44,6 +46,9 @@ def check_script(
     If the script saves a checkpoint, it is started again on those files. `resume` has any further
     arguments that it needs in order to load them.
 
+    `baseline` is the JSON file of an earlier check. The result's `regressions` then name each new
+    graph break, recompile and warning, and say if less of the model is compiled.
+
     The job changes none of your files, and uploads nothing. `allow_network` lets it send, and
     `allow_writes` runs it even where its writes cannot be contained.
 
@@ -53,10 +58,13 @@ def check_script(
     options: dict[str, Any] = {"module": module, "command": command, "device": device, "out": out}
     options |= {"world_size": world_size, "steps": steps, "timeout": timeout, "quick": quick}
     options |= {"allow_writes": allow_writes, "allow_network": allow_network, "resume": resume}
-    return run_request(ScriptRequest.of(script, args, **options))
+    request = ScriptRequest.of(script, args, **options)
+    return run_request(request, baseline=None if baseline is None else EarlierResult.read(baseline))
 
 
-def run_request(request: ScriptRequest, *, find_cause: bool = True) -> Result:
+def run_request(
+    request: ScriptRequest, *, find_cause: bool = True, baseline: EarlierResult | None = None
+) -> Result:
     """Run the check. Without `find_cause`, a failure leads to no further runs to find its cause."""
     search = find_cause and not request.quick
     cause_search = CauseSearch.FURTHER_RUNS if search else CauseSearch.KNOWN_FAULTS
@@ -65,6 +73,8 @@ def run_request(request: ScriptRequest, *, find_cause: bool = True) -> Result:
         result = session.judge(avoid_cpu_kernels_that_fail(check, request))
         files, logs = session.files(keep=True), session.runs.logs()
         result = replace(result, files=files, network=session.network(), logs=logs)
+    if baseline:
+        result = baseline.compared_with(result)
     if request.out:  # The logs are left out here because the journal has already written them.
         save_with_page(replace(result, logs={}), request.out, session.runs.journal.stem)
     return result

@@ -4,10 +4,12 @@ import gc
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from ..core import patches, torch_private
+from ..core.errors import ObserverError
 from ..core.recording import Event
 from ..core.store import Store
 from ..instrument import cuda_emulation
@@ -75,6 +77,9 @@ def install_instruments(
     Returns the `Rank`, and the function to call if the script reaches its end.
     """
     settings = instructions.request.settings
+    for file, content in instructions.spec.patched_files:
+        if Path(file).read_bytes() != content:
+            raise ObserverError(f"the sandbox could not show the patched copy of {file}")
     if instructions.request.emulates_cuda:
         cuda_emulation.install(settings.world_size)
     # The instruments find the job's modules and tensors through the garbage collector, which no

@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from ..check.runs import Runs
 from ..core.errors import NoRoom, UsageError
@@ -27,6 +28,10 @@ from .launching import launch
 from .request import ScriptRequest
 
 
+class OutOfTime(Exception):
+    """The time that all runs together may take is over."""
+
+
 class ScriptRuns(Runs):
     def __init__(
         self,
@@ -45,6 +50,8 @@ class ScriptRuns(Runs):
         # runs are removed.
         self.written, self.wrote_from_substitute_gradients = Written(), False
         self._has_compiled_run = False
+        # A run that is not over by this `time.monotonic()` is ended, and raises OutOfTime.
+        self.deadline = math.inf
         self._kept_layers: dict[RunSpec, Layer] = {}
 
     def _launch(self, spec: RunSpec, store: Store, followed: Store | None) -> Recording:
@@ -57,6 +64,7 @@ class ScriptRuns(Runs):
             scratch.remove(store.directory)
             label = f"{spec.label}, again in another sandbox"
             instructions, outcome, written = self._attempt(label, spec, store, followed)
+        written.changed -= {Path(file).resolve() for file, _ in spec.patched_files}
         if spec.compiled and not self._has_compiled_run:
             self.written, self._has_compiled_run = written, True
             self.wrote_from_substitute_gradients = Event.PROJECTED in store.events()
@@ -73,12 +81,16 @@ class ScriptRuns(Runs):
         self, label: str, spec: RunSpec, store: Store, followed: Store | None
     ) -> tuple[RunInstructions, Outcome, Written | None]:
         """Launch the run once. The last value is None if it must be repeated in another sandbox."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise OutOfTime
         launcher, directory = self._launcher, self._launcher.new_directory()
         layer = self.sandbox.new_layer(directory.path.name, directory.file("stop"))
         request = self._request.as_command() if spec.world_size is None else self._request
         if spec.files_from in self._kept_layers:
             layer.inherit(self._kept_layers.pop(spec.files_from))
-        timeout = min(request.settings.timeout, spec.seconds or math.inf)
+        for file, content in spec.patched_files:
+            layer.substitute(Path(file).resolve(), content)
+        timeout = min(request.settings.timeout, spec.seconds or math.inf, left)
         settings, argv = (
             replace(request.settings, timeout=timeout),
             [*request.argv, *spec.arguments],
@@ -103,6 +115,8 @@ class ScriptRuns(Runs):
             outcome = launch(instructions, launcher, cores=self._cores, on_status=on_status)
         finally:
             self.journal.copy_logs(now=True)
+        if timeout == left and (outcome.timed_out or time.monotonic() > self.deadline):
+            raise OutOfTime
         _refuse_what_cannot_run(instructions, outcome)
         errors = (f"{failure.summary}\n{failure.story}" for failure in outcome.failures)
         ending = Ending(

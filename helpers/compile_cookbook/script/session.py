@@ -38,7 +38,11 @@ class Session:
     started: float
 
     def plan_check(
-        self, *eager_changes: RankChange, cause_search: CauseSearch, goes_further: bool = False
+        self,
+        *eager_changes: RankChange,
+        cause_search: CauseSearch,
+        goes_further: bool = False,
+        patched_files: tuple[tuple[str, bytes], ...] = (),
     ) -> Check:
         """Decide which runs the check compares.
 
@@ -46,7 +50,7 @@ class Session:
         """
         request, settings = self.request, self.request.settings
         size = None if request.form == "command" else settings.world_size
-        eager = RunSpec("without compile", compiled=False, world_size=size)
+        eager = RunSpec("without compile", False, size, patched_files=patched_files)
         eager, notes = eager.changed(changes.Inspect(), *eager_changes), tuple[Remark, ...]()
         has_gpus = bool(self.machine.gpus)
         blame = partial(blame_surroundings, request, self.runs.sandbox, has_gpus)

@@ -154,6 +154,7 @@ class Question(StrEnum):
     LOADS_AND_COPIES = auto()
     CHECKPOINT_LOADS = auto()
     RESUMES_CORRECTLY = auto()
+    KEEPS_BASELINE = auto()  # It is asked only with --baseline.
     # Only `compare` asks the remaining questions.
     SAME_START = auto()
     SAME_DATA = auto()
@@ -247,13 +248,24 @@ class GraphBreak:
     reason: str
     where: str
     left_eager: str | None = None  # The function that Dynamo gave up on because of it.
+    # The fields below describe the same break further. Older files have none of them.
+    kind: str = field(default="", compare=False)  # Dynamo's title for this kind of break.
+    code: str = field(default="", compare=False)  # The text of the line at `where`.
+    hints: tuple[str, ...] = field(default=(), compare=False)
+    link: str = field(default="", compare=False)  # PyTorch's page about this kind of break.
+    # How often a usual step reaches it. None if no graph begins or ends there to be counted.
+    per_step: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Recompile:
     step: int
     function: str
-    reason: str
+    reason: str  # The guard that failed.
+    # Older files have none of the fields below.
+    where: str = ""
+    code: str = ""  # The text of the line at `where`.
+    seconds: float = 0.0  # How long it took to compile the forward pass again.
 
 
 @dataclass(frozen=True)
@@ -340,6 +352,8 @@ class RankFacts:
     held_share: float = 0.0
     compiled_share: float = 0.0
     graphs: int = 0
+    # A hash of the operations of each graph that was used in training, without their arguments.
+    graph_digests: list[str] = field(default_factory=list)
     uncompiled_steps: list[int] = field(default_factory=list)
     breaks: list[GraphBreak] = field(default_factory=list)
     recompiles: list[Recompile] = field(default_factory=list)
@@ -407,6 +421,8 @@ class ResultData:
     network: Network | None = None
     command: list[str] | None = None  # What a user would type to run it without the check.
     arguments: list[str] | None = None
+    # Each sentence names one way in which this result is worse than the one given as --baseline.
+    regressions: list[str] = field(default_factory=list)
     # These are a recipe's parameters.
     pp_size: int = 1
     cp_size: int = 1

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from traceback import FrameSummary
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -117,14 +117,6 @@ def force_eager() -> None:
     patches.replace(decorators, "_set_stance", lambda _: eval_frame._stance, patches.Layer.CHANGE)
 
 
-def set_eager(eager: bool) -> None:
-    """Turn compiled code off or on again. Unlike `set_stance`, it works in a compiled step."""
-    from torch._dynamo import eval_frame
-
-    # `replace` reads the old value, so this raises if a later torch has renamed the attribute.
-    eval_frame._stance = replace(eval_frame._stance, stance="force_eager" if eager else "default")
-
-
 def keep_all_compilation_metrics() -> None:
     """Make Dynamo keep the metrics of every compilation, since recompiles are read from them.
 
@@ -169,12 +161,23 @@ def graph_breaks() -> Iterator[tuple[str, list[FrameSummary], str | None]]:
             yield failed.fail_reason or failed.fail_type, place, failed.co_name
 
 
-def recompile_reasons() -> list[tuple[str, str]]:
-    """Return the function's name and the guard that failed, for each recompile so far."""
+class Recompilation(NamedTuple):
+    function: str
+    defined_at: str  # The file and the first line of the function.
+    reason: str
+    seconds: float
+
+
+def recompilations() -> list[Recompilation]:
     from torch._dynamo.utils import get_compilation_metrics
 
     return [
-        (metrics.co_name, metrics.recompile_reason)
+        Recompilation(
+            metrics.co_name,
+            f"{metrics.co_filename}:{metrics.co_firstlineno}",
+            metrics.recompile_reason,
+            (metrics.duration_us or 0) / 1e6,
+        )
         for metrics in get_compilation_metrics()
         if metrics.co_name and metrics.recompile_reason
     ]

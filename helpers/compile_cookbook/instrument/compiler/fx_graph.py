@@ -1,8 +1,10 @@
 """This module describes a graph that Dynamo has traced, before a backend rewrites its nodes."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
@@ -39,6 +41,9 @@ class CompiledGraph:
     # These are DDPOptimizer's buckets in forward order, as (bytes, parameters). The list is empty
     # if DDPOptimizer did not run.
     buckets: list[tuple[int, list[Tensor]]]
+    digest: str = ""  # A hash of the names of its operations.
+    # If the graph ends at a graph break, this is the stack of that break.
+    ends_at: tuple[FrameSummary, ...] = ()
 
 
 def _values(node: fx.Node) -> list[Tensor]:
@@ -152,6 +157,9 @@ def describe(gm: Any, inputs: list[Any], backend: str, code: CodeType) -> Compil
     types = (v.dtype for node in nodes for v in _values(node) if v.is_floating_point())
     low = next((str(t).removeprefix("torch.") for t in types if t.itemsize < 4), "")
     differentiators = torch.autograd.grad, torch._C._functorch._grad_increment_nesting
+    # Arithmetic on sizes is left out, because it only shows that a rank's shapes became dynamic.
+    operations = " ".join(_name(node) for node in nodes if _name(node) and _values(node))
+    ending = getattr(gm, "compile_subgraph_reason", None)
     return CompiledGraph(
         backend=backend,
         code=code,
@@ -164,4 +172,6 @@ def describe(gm: Any, inputs: list[Any], backend: str, code: CodeType) -> Compil
         smooth_outputs=_smooth_outputs(gm.graph),
         has_custom_op=any(map(_is_custom_op, nodes)),
         buckets=[],
+        digest=hashlib.sha256(operations.encode()).hexdigest()[:8],
+        ends_at=tuple(ending.user_stack) if ending and ending.graph_break else (),
     )

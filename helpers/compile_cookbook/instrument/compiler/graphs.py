@@ -4,14 +4,11 @@ A graph counts once a backward pass reaches its output. That never happens for a
 a logged metric, with or without `no_grad`.
 """
 
-import os
-import re
 import sys
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any
@@ -22,10 +19,9 @@ from torch import Tensor, nn
 from ...core import torch_private
 from ...core.formats.results import Bucket, GaveUp, GraphBreak, Recompile
 from ...core.seeding import torch_random_state
-from ...core.system.paths import is_library, portable, users_line
 from ...launch.in_rank.main import report_status
 from ..model.models import Models
-from . import dynamo
+from . import dynamo, events
 from .fx_graph import CompiledGraph
 from .holders import Holders, Input
 
@@ -50,6 +46,7 @@ class Activity:
     # A graph used a module's weights, even if they were FSDP's gathered copies.
     used_a_module: bool = False
     in_optimizer: list[CompiledGraph] = field(default_factory=list)
+    calls: Counter[CompiledGraph] = field(default_factory=Counter)
     # These parameters went through a graph during training.
     parameters: set[str] = field(default_factory=set)
 
@@ -72,6 +69,7 @@ class GraphWatcher:
         self._new_limits: list[tuple[CodeType, bool, GaveUp]] = []
         self._trained_code: set[CodeType] = set()
         self._ran: dict[CompiledGraph, None] = {}
+        self._calls_by_step: list[Counter[CompiledGraph]] = []
         self._holders = Holders()
         self._recompiles_seen, self._started = 0, False
 
@@ -84,10 +82,7 @@ class GraphWatcher:
         dynamo.on_recompile_limit(self._note_limit)
 
     def _note_limit(self, code: CodeType, limit: str, guard: str) -> None:
-        defined = portable(f"{code.co_filename}:{code.co_firstlineno}")
-        commented = re.search(r"# (\S+\.py:\d+) in ", guard)
-        where = users_line(guard) or (commented and _whole_path(commented[1])) or defined
-        found = GaveUp(0, code.co_name, limit, _guard(guard).partition("  # ")[0].strip(), where)
+        found = events.limit_hit(code, limit, guard)
         self._new_limits.append((code, torch.is_grad_enabled(), found))
 
     def begin_step(self) -> None:
@@ -107,6 +102,7 @@ class GraphWatcher:
             return outputs
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            self.activity.calls[graph] += 1
             if self.updating:
                 self.activity.in_optimizer.append(graph)
             for listener in self.on_call:
@@ -172,18 +168,20 @@ class GraphWatcher:
         # A second optimizer that steps on the same gradients has no passes of its own.
         if not (used or activity.shares_gradients):
             self.uncompiled_steps.append(number)
-        reasons = dynamo.recompile_reasons()
+        self._calls_by_step.append(activity.calls)
+        so_far = dynamo.recompilations()
         if not warm_up:
-            self.recompiles += [
-                Recompile(number, function, _guard(reason))
-                for function, reason in reasons[self._recompiles_seen :]
-            ]
-        self._recompiles_seen = len(reasons)
+            new = so_far[self._recompiles_seen :]
+            self.recompiles += [events.recompile(number, one) for one in new]
+        self._recompiles_seen = len(so_far)
         return activity
 
     def graphs(self) -> int:
         """Return how many graphs were used in training. Each of DDPOptimizer's pieces counts."""
         return sum(max(1, len(graph.buckets)) for graph in self._ran)
+
+    def digests(self) -> list[str]:
+        return sorted({graph.digest for graph in self._ran})
 
     def splits(self, names: Mapping[int, str]) -> list[list[Bucket]]:
         """Return DDPOptimizer's buckets for each graph that it handled, in backward order."""
@@ -202,7 +200,7 @@ class GraphWatcher:
         Those hooks cause a break when the optimizer step or the backward call is compiled.
         """
         return {
-            GraphBreak(portable(_explanation(message)), _where(stack), given_up): stack
+            events.graph_break(message, stack, given_up, self.seen, self._calls_by_step): stack
             for message, stack, given_up in dynamo.graph_breaks()
             if "OptimizerHooks" not in message
         }
@@ -214,38 +212,3 @@ def _is_frozen_layer(output: object) -> bool:
     modules = (caller for caller in callers if isinstance(caller, nn.Module))
     batched = isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1
     return batched and any(p.requires_grad for module in modules for p in module.parameters())
-
-
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0]
-
-
-def _whole_path(place: str) -> str:
-    """Restore the folders that Dynamo left out of a `file:line` because torch is in them too."""
-    file, _, line = place.rpartition(":")
-    candidates = [folder / file for folder in Path(torch.__file__).parents]
-    # If the two share no folder, Dynamo also cuts off the first letter of the path.
-    candidates += [Path("/", top.name[0] + file) for top in Path("/").iterdir()]
-    found = next((path for path in candidates if os.path.isfile(path)), file)
-    return portable(f"{found}:{line}")
-
-
-def _guard(reason: str) -> str:
-    """Shorten Dynamo's reason for a recompile to the guard that failed."""
-    guard = re.sub(r"^\d+/\d+: | \(HINT: .*", "", _first_line(reason))
-    guard = re.sub(r"(?<=# )[^\s(]+\.py:\d+(?= in )", lambda place: _whole_path(place[0]), guard)
-    return portable(re.sub(" {3,}", "  ", guard))
-
-
-def _explanation(message: str) -> str:
-    match = re.search(r"Explanation: (.+)", message)
-    text = match[1].strip() if match else _first_line(message)
-    return re.sub(r" at 0x[0-9a-f]+", "", text)
-
-
-def _where(stack: list[FrameSummary]) -> str:
-    """Return the innermost line of the user's code, or else the innermost line of the stack."""
-    own = [frame for frame in stack if not is_library(frame.filename)]
-    own = own or [frame for frame in stack if "compile_cookbook/" not in frame.filename]
-    places = (f"{portable(frame.filename)}:{frame.lineno}" for frame in reversed(own))
-    return next(places, "an unknown place")
