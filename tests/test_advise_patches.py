@@ -70,7 +70,7 @@ def test_compile_goes_where_the_model_is_built_and_not_where_it_is_wrapped(patch
     "building",
     [
         "with fabric.init_module():\n    model = Net()\n",
-        "if new:\n    model = Net()\nelif old:\n    model = load()\n",
+        "if new:\n    model = Net()\nelse:\n    model = load()\n",
         "if a:\n    model = load()\nelif b:\n    model = Net()\nelse:\n    raise ValueError\n",
         "if new: model = Net()\nelse: model = load()\n",
         "seed(); model = Net()\n",
@@ -89,10 +89,37 @@ def test_it_follows_every_way_of_building_the_model(patched, building):
         "with tracker:\n    model = Net()\n    train(model)\n",
         "with device:\n    model = Net()\n    model = DDP(model)\ntrain(model)\n",
         "if wanted:\n    model = Net()\nelse:\n    other = 1\n",
+        "if wanted:\n    model = Net()\nelse:\n    model = None\n",
+        "if a:\n    model = Net()\nelif b:\n    model = load()\nif a or b:\n    model.to(0)\n",
     ],
 )
 def test_it_stays_inside_a_block_that_trains_or_wraps_or_may_build_nothing(patched, source):
     assert "    model = Net()\n    model.compile()\n" in patched(source, "model")
+
+
+def test_a_chain_without_an_else_counts_if_the_script_then_uses_the_model(patched):
+    source = "if a:\n    model = Net()\nelif b:\n    model = load()\nmodel.to(0)\n"
+    assert patched(source, "model").endswith("load()\nmodel.compile()\nmodel.to(0)\n")
+
+
+def test_the_scripts_option_still_turns_compile_off(patched):
+    source = "model = Net()\nif args.compile:\n    model = torch.compile(model)\n"
+    assert patched(source, "model") == "model = Net()\nif args.compile:\n    model.compile()\n"
+    with pytest.raises(CannotEdit, match="needs the script's own compile"):
+        patched(f"{source}    save(model._orig_mod)\n", "model")
+
+
+def test_two_arguments_join_a_dictionary_that_is_passed(patched):
+    assert patched("DDP(model, **own or {})\n", "no-compile", "buckets", "bucket-views") == (
+        'DDP(model, **{**(own or {}), "bucket_cap_mb": 4, "gradient_as_bucket_view": True})\n'
+    )
+
+
+@pytest.mark.parametrize("line", ["if self.optimizer:", "self.optimizer = new()\n    with timer:"])
+def test_a_step_whose_optimizer_may_change_is_compiled_where_it_is_called(patched, line):
+    source = f"import torch\nfor x in batches:\n    {line}\n        self.optimizer.step()\n"
+    text = patched(source, "no-compile", "compiled-optimizer")
+    assert text.endswith("        torch.compile(self.optimizer.step)()\n")
 
 
 def test_a_model_without_a_name_gets_one(patched):
@@ -118,6 +145,7 @@ def test_only_a_real_backend_is_named(patched, backend, argument):
     ("own", "left"),
     [
         ("if fast:\n    model = torch.compile(model)\n", ""),
+        ("if fast:\n    model = torch.compile(model)\n    ema = torch.compile(ema)\n", ""),
         ("for layer in model.layers:\n    layer.compile()\n", ""),
         ("wrapped = DDP(torch.compile(model, mode='x'))\n", "wrapped = DDP(model)\n"),
     ],

@@ -93,10 +93,11 @@ SIZE = "tensor 'x' size mismatch at index 0. expected {}, actual 4"
     ("before", "now"),
     [
         ({"breaks": [at(5)]}, {"breaks": [at(50)]}),
-        ({"breaks": [at(5)]}, {"breaks": [at(5, "renamed = x.item()")]}),
+        ({"breaks": [at(5)]}, {"breaks": [at(5, "yy = x.item()")]}),
         ({"breaks": [at(5), at(6, "print()", "print")]}, {"breaks": [at(5)]}),
         ({"breaks": [GraphBreak("item", "train.py:5")]}, {"breaks": [at(7)]}),
         ({"recompiles": [guard(2, SIZE.format(8))]}, {"recompiles": [guard(3, SIZE.format(16))]}),
+        ({"recompiles": []}, {"recompiles": [guard(1000, SIZE.format(8))]}),
         ({"compiled_share": 0.8}, {"compiled_share": 0.9, "warnings": 0}),
     ],
 )
@@ -117,6 +118,7 @@ def test_what_is_no_regression(before, now):
             {"recompiles": [guard(2, SIZE.format(8)), guard(3, SIZE.format(6))]},
             "recompile at step 3",
         ),
+        ({"breaks": [at(5)]}, {"breaks": [at(5, "log(loss.mean().item())")]}, "log(loss"),
         ({"compiled_share": 1.0}, {"compiled_share": 0.9}, "from 100.0% to 90.0%"),
         ({"warnings": 0}, {}, "new warning"),
     ],

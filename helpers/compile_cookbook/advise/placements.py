@@ -48,6 +48,36 @@ def _branches(node: ast.If) -> list[list[ast.stmt]]:
     return [node.body, rest] if rest else [node.body]
 
 
+def _always_builds(source: Source, chain: ast.If, name: str) -> bool:
+    """Return whether `name` holds a model after the chain of branches, whichever one was taken."""
+    branches = _branches(chain)
+    taken = [branch for branch in branches if not isinstance(branch[-1], ast.Raise)]
+    assignments = (node for node in ast.walk(chain) if isinstance(node, ast.Assign | ast.AnnAssign))
+    if any(_assigns([one], name) and isinstance(one.value, ast.Constant) for one in assignments):
+        return False
+    if len(branches) < 2 or not all(_assigns(branch, name) for branch in taken):
+        return False
+    tests = (node for node in ast.walk(chain) if isinstance(node, ast.If))
+    if not any(node.body is branches[-1] for node in tests):  # The chain ends with an `else`.
+        return True
+    # Otherwise, the script must go on to use the model without asking whether it exists.
+    block = source.block_of(chain)
+    later = (one for one in block[block.index(chain) :] if isinstance(one, ast.Assign | ast.Expr))
+    uses = (node for one in later for node in ast.walk(one) if isinstance(node, ast.Attribute))
+    return any(ast.unparse(node.value) == name for node in uses)
+
+
+def _own_condition(sources: Sources, sites: CompileSites, built: ast.stmt, file: str) -> str:
+    """If an option turns the script's compile on, return its test, so that it stays in charge."""
+    source = sources[file]
+    for own_source, call in _own_calls(sources, sites):
+        if own_source is source and source.scope(call) is source.scope(built):
+            tests = (node.test for node in source.ancestors(call) if isinstance(node, ast.If))
+            if found := next((t for t in map(ast.unparse, tests) if "compile" in t.lower()), ""):
+                return found
+    return ""
+
+
 def _where_it_is_built(source: Source, target: Target, training: Sequence[Site]) -> ast.stmt:
     """Return the statement after which the model exists, whichever way the script built it.
 
@@ -70,8 +100,7 @@ def _where_it_is_built(source: Source, target: Target, training: Sequence[Site])
         if isinstance(outer, ast.If):
             if source.text.startswith("elif", source.start(outer)):
                 continue
-            branches = [one for one in _branches(outer) if not isinstance(one[-1], ast.Raise)]
-            if len(_branches(outer)) < 2 or not all(_assigns(b, target.name) for b in branches):
+            if not _always_builds(source, outer, target.name):
                 break
         found = outer
     return found
@@ -152,6 +181,8 @@ def in_place(
         if target.has_side_effects:
             lines.insert(0, _SIDE_EFFECTS)
             yield from source.imports("import torch", "torch")
+        if built and (test := _own_condition(sources, sites, built, source.file)):
+            lines = [f"if {test}:", *(f"    {line}" for line in lines)]
         if built:
             yield source.lines_after(built, lines)
         elif target.networks:
@@ -195,32 +226,34 @@ def with_arguments(sources: Sources, sites: CompileSites, arguments: Arguments) 
     """Add arguments to the calls of compile that the script already has."""
     for source, node in _own_calls(sources, sites) if arguments else ():
         if isinstance(node, ast.Call) and (node.args or node.keywords):
-            for name, value in arguments.items():
-                yield from source.set_keyword(node, name, value)
+            yield from source.set_keywords(node, arguments)
         else:
             function = source.text_of(node.func if isinstance(node, ast.Call) else node)
             yield source.replace(node, f"{function}({as_text(arguments)})")
 
 
 def without_own_compiles(sources: Sources, sites: CompileSites) -> Iterator[Edit]:
+    removed = defaultdict[Source, list[ast.stmt]](list)
     for source, node in _own_calls(sources, sites):
+        _require_no_use_of_the_wrapper(sources, sites)
         parent = next(source.ancestors(node))
         if isinstance(parent, ast.FunctionDef):
             yield source.remove_lines(node.lineno, node.end_lineno or 0)
         elif isinstance(parent, ast.Expr):
-            yield _remove_with_its_loop(source, parent)
+            removed[source].append(parent)
         elif not (isinstance(node, ast.Call) and node.args):
             raise CannotEdit(f"the compile at {source.name}:{node.lineno} cannot be taken out")
-        elif isinstance(parent, ast.Assign) and [*map(ast.unparse, parent.targets)] == [
-            ast.unparse(node.args[0])
-        ]:
-            yield _remove_with_its_loop(source, parent)
+        elif isinstance(parent, ast.Assign) and _assigns([parent], ast.unparse(node.args[0])):
+            removed[source].append(parent)
         else:
             yield Edit(source.file, source.start(node), source.start(node.args[0]), "")
             yield Edit(source.file, source.end(node.args[0]), source.end(node), "")
+    for source, statements in removed.items():
+        yield from source.remove(statements)
 
 
-def _remove_with_its_loop(source: Source, statement: ast.stmt) -> Edit:
-    parent = next(source.ancestors(statement))
-    is_all_of_a_loop = isinstance(parent, ast.For) and parent.body == [statement]
-    return source.remove(parent if isinstance(parent, ast.For) and is_all_of_a_loop else statement)
+def _require_no_use_of_the_wrapper(sources: Sources, sites: CompileSites) -> None:
+    for source in (sources[file] for file in sites.files):
+        for node in ast.walk(source.tree):
+            if isinstance(node, ast.Attribute) and node.attr == "_orig_mod":
+                raise CannotEdit(f"{source.name}:{node.lineno} needs the script's own compile")

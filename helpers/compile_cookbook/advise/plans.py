@@ -1,12 +1,11 @@
 """A plan is a place for compile together with further changes. This module makes its patch."""
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from ..core.formats.advice import Candidate
+from ..core.formats.advice import Candidate, is_for_debugging
 from ..core.placements import CompileSites
 from ..core.stacks import Stack, page_for
 from . import placements, settings
@@ -22,11 +21,6 @@ _COMPILE_ARGUMENTS = {
     Candidate.MAX_AUTOTUNE: ("mode", '"max-autotune-no-cudagraphs"'),
 }
 NEED_COMPILE = frozenset({*_COMPILE_ARGUMENTS, Candidate.LOSS, Candidate.COMPILED_OPTIMIZER})
-
-
-def is_for_debugging(backend: str) -> bool:
-    """Such a backend generates no faster code, so a patch must not name it."""
-    return bool(re.search("eager|debug|TESTING_ONLY", backend))
 
 
 @dataclass(frozen=True)
@@ -100,8 +94,9 @@ class Script:
                 raise CannotEdit("the script does not call torch.compile")
             yield from placements.with_arguments(sources, sites, asked)
             return
-        if not self.keeps_own_compiles:
-            yield from placements.without_own_compiles(sources, sites)
+        if self.keeps_own_compiles:
+            sites = replace(sites, own_compiles=())
+        yield from placements.without_own_compiles(sources, sites)
         arguments = self._backend() | asked
         if placement in (Candidate.MODEL, Candidate.BLOCKS):
             each_block = placement is Candidate.BLOCKS
@@ -121,7 +116,7 @@ class Script:
             if not calls:
                 raise CannotEdit("your code does not call TrainingArguments itself")
             for source, call in calls:
-                yield from settings.set_keywords(source, call, {"torch_compile": "True", **named})
+                yield from source.set_keywords(call, {"torch_compile": "True", **named})
         elif self.stack is Stack.DEEPSPEED:
             yield from self._engine_compile(arguments)
         else:

@@ -106,9 +106,13 @@ def _advise(session: Session, options: Options) -> Advice | Result:
     trials = Trials(session, check, is_timed=options.time_on_cpu or not request.emulates_cuda)
     trials.time_eager()
     search = Search(script, trials, on_gpus=conditions.device == "cuda")
-    look = partial(search.run_only, options.only) if options.only else search.run
-    search_end = end if options.only else session.started + _SHARE_FOR_THE_SEARCH * options.budget
-    has_searched = _ends_in_time(session, search_end, look)
+
+    def keep_time_for_the_end() -> None:
+        session.runs.deadline = session.started + _SHARE_FOR_THE_SEARCH * options.budget
+
+    look = partial(search.run, keep_time_for_the_end)
+    look = partial(search.run_only, options.only) if options.only else look
+    has_searched = _ends_in_time(session, end, look)
     if options.only and (reason := search.not_tried.get(options.only)):
         raise UsageError(f"--only {options.only} cannot be tried, because {reason}.")
     is_checked = _ends_in_time(session, end, search.check_the_patch)

@@ -1,7 +1,7 @@
 """The order in which `advise` tries its candidates, and which of them it keeps."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..core.formats.advice import (
     LEAST_GAIN,
@@ -10,12 +10,13 @@ from ..core.formats.advice import (
     Row,
     choose,
     gain_of,
+    is_for_debugging,
     is_one_sided,
 )
 from ..report.result import Result
 from ..report.sentences import advice as wording
 from .evidence import REASONS, Seen
-from .plans import NEED_COMPILE, Plan, Script, is_for_debugging
+from .plans import NEED_COMPILE, Plan, Script
 from .source import CannotEdit
 from .trials import Trial, Trials
 
@@ -55,40 +56,45 @@ class Search:
         self.checked: list[str] = []
         self.full_checks: list[Result] = []
         self.confirmation: Confirmation | None = None
+        self._may_try_others = True
 
-    def run(self) -> None:
+    def run(self, after_placing: Callable[[], None]) -> None:
         self._place(self._script.placements())
-        if not self.kept:
-            self._place(_WRAPPING)
-        self.not_tried |= {
-            one: "compiling in place works, and leaves the checkpoint's keys as they are"
-            for one in _WRAPPING
-            if self.kept and self.kept[0].plan.placement not in _WRAPPING
-        }
-        for change in REASONS if self.kept else ():
-            self._try_if_promising(change)
         if self.kept:
+            unneeded = "compiling in place works, and leaves the checkpoint's keys as they are"
+            self.not_tried |= dict.fromkeys(_WRAPPING, unneeded)
+        else:
+            self._place(_WRAPPING)
+        if self.kept:
+            after_placing()
+            for change in REASONS:
+                self._try_if_promising(change)
             self._try_without_compile()
 
     def run_only(self, candidate: Candidate) -> None:
         """A change is tried on the script as it is, with compile added if the change needs it."""
         has_own = bool(self._script.sites.own_compiles)
-        if candidate not in REASONS:
-            self._place(
-                dict.fromkeys([Candidate.AS_WRITTEN, candidate] if has_own else [candidate])
-            )
-            self.kept = [
-                t for t in self.tried if t.row.candidate is candidate and t.row.trains_correctly
-            ]
+        self._may_try_others = False
+        if has_own:
+            self._place([Candidate.AS_WRITTEN])
+        if candidate is Candidate.AS_WRITTEN:
             return
-        plan, before = Plan(Candidate.NO_COMPILE), None
-        if has_own or candidate in NEED_COMPILE:
-            for placement in self._script.placements():
-                if before := self._attempt(plan := Plan(placement), placement):
-                    break
+        if candidate not in REASONS:
+            trial = self._attempt(Plan(candidate), candidate)
+            self.kept = [trial] if trial and trial.row.trains_correctly else []
+            return
+        for placement in self._script.placements() if candidate in NEED_COMPILE else ():
+            if not self.kept and placement not in (Candidate.AS_WRITTEN, Candidate.FRAMEWORK):
+                self._place([placement])
+        if not self.kept and candidate in NEED_COMPILE:
+            return
+        before = self.kept[-1] if self.kept else None
+        plan = before.plan if before else Plan(Candidate.NO_COMPILE)
         trial = self._attempt(plan.plus(candidate), candidate, before)
-        if trial and trial.row.trains_correctly:
-            self.kept = [before, trial] if before else [trial]
+        if not (trial and trial.row.trains_correctly):
+            self.kept = []
+        elif not (before and trial.row.seconds) or _helps(trial.row, before.row):
+            self.kept.append(trial)
 
     @property
     def original(self) -> Trial | None:
@@ -152,21 +158,18 @@ class Search:
             self.kept.pop()
             if self.full_checks[-1].without_compile_too and trial.row.verdict != "error":
                 self.kept.clear()  # The script is wrong without compile too, whatever the patch.
-            elif not self.kept and not trial.row.builds_on:
+            elif not self.kept and self._may_try_others:
                 self._keep_the_best_placement()
+                if not (self.kept or trial.plan.placement in _WRAPPING):
+                    self.not_tried = {c: w for c, w in self.not_tried.items() if c not in _WRAPPING}
+                    self._place(_WRAPPING)
 
     def _holds(self, trial: Trial) -> bool:
         row, self.checked = trial.row, []
         self.full_checks.append(result := self._trials.check_in_full(trial))
         row.verdict, row.reason = result.verdict, result.reason
-        row.warnings = list(
-            dict.fromkeys(
-                [
-                    *(w.message for w in result.warnings),
-                    *(w for w in row.warnings if w.startswith("The timed run")),
-                ]
-            )
-        )
+        of_timing = [one for one in row.warnings if one.startswith(wording.timed_run_failed(""))]
+        row.warnings = [*(warning.message for warning in result.warnings), *of_timing]
         if not row.trains_correctly:
             return False
         self.checked = [wording.checked_in_full(result, has_patch=bool(row.patch))]
@@ -190,4 +193,7 @@ class Search:
             return
         self.confirmation = Confirmation()
         for _ in range(_CONFIRMING_LAUNCHES):
-            self._trials.time_again(best, self.original, self.confirmation)
+            if error := self._trials.time_again(best, self.original, self.confirmation):
+                best.row.warnings.append(wording.timed_run_failed(error))
+                best.row.not_timed, self.confirmation = f"its run stopped: {error}", None
+                return

@@ -10,7 +10,6 @@ from .placements import Arguments, as_text
 from .source import CannotEdit, Edit, Source, Sources, callee_name
 
 _LOSS = re.compile(r"loss|criterion|cross_entropy", re.IGNORECASE)
-_SCOPES = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.Module
 # The class through which each framework takes DDP's arguments.
 _DDP_ARGUMENTS = {
     Stack.ACCELERATE: "DistributedDataParallelKwargs",
@@ -20,23 +19,20 @@ _DDP_ARGUMENTS = {
 }
 
 
-def _scope(source: Source, node: ast.AST) -> ast.AST:
-    return next(one for one in source.ancestors(node) if isinstance(one, _SCOPES))
-
-
 def _compile_callee(source: Source, call: ast.Call, name: str, arguments: Arguments) -> list[Edit]:
     """Compile the function that `call` calls, once before the loop if it stays the same in it."""
     compiled = f"torch.compile({as_text(arguments, source.text_of(call.func))})"
-    needed = {node.id for node in ast.walk(call.func) if isinstance(node, ast.Name)}
+    needed = {ast.unparse(node) for node in ast.walk(call.func) if isinstance(node, ast.expr)}
     outermost = None
-    for loop in source.ancestors(call):
-        if isinstance(loop, _SCOPES):
+    for outer in source.ancestors(call):
+        # The function may exist only where the condition holds.
+        if outer is source.scope(call) or isinstance(outer, ast.If | ast.IfExp | ast.Try):
             break
-        if isinstance(loop, ast.For | ast.While):
-            names = (node for node in ast.walk(loop) if isinstance(node, ast.Name))
-            if needed & {node.id for node in names if isinstance(node.ctx, ast.Store)}:
+        if isinstance(outer, ast.For | ast.While):
+            stored = (n for n in ast.walk(outer) if isinstance(getattr(n, "ctx", 0), ast.Store))
+            if needed & set(map(ast.unparse, stored)):
                 break
-            outermost = loop
+            outermost = outer
     edits = source.imports("import torch", "torch")
     if outermost is None:
         return [*edits, source.replace(call.func, compiled)]
@@ -52,7 +48,7 @@ def _loss_call(source: Source, backward: Site) -> ast.Call | None:
     """
     if not (statement := source.statement_at(backward)):
         return None
-    scope = _scope(source, statement)
+    scope = source.scope(statement)
     found = (
         call
         for call in source.calls()
@@ -60,7 +56,7 @@ def _loss_call(source: Source, backward: Site) -> ast.Call | None:
         and callee_name(call)[0].islower()
         and len(call.args) + len(call.keywords) > 1
         and call.lineno <= backward.span[2]
-        and _scope(source, call) is scope
+        and source.scope(call) is scope
         and not any(
             re.search("model|net", ast.unparse(a)) for a in call.args if type(a) is ast.Name
         )
@@ -104,14 +100,13 @@ def fused_optimizer(sources: Sources, sites: CompileSites) -> Iterator[Edit]:
         if any(keyword.arg == "foreach" for keyword in call.keywords):
             yield from _in_place_of_foreach(source, call)
         else:
-            yield from source.set_keyword(call, "fused", "True")
+            yield from source.set_keywords(call, {"fused": "True"})
 
 
 def _in_place_of_foreach(source: Source, call: ast.Call) -> list[Edit]:
     """An optimizer refuses `foreach=True` together with `fused=True`."""
     if any(keyword.arg in ("fused", None) for keyword in call.keywords):
-        wanted = {"foreach": "None", "fused": "True"}
-        return [edit for pair in wanted.items() for edit in source.set_keyword(call, *pair)]
+        return source.set_keywords(call, {"foreach": "None", "fused": "True"})
     (old,) = (keyword for keyword in call.keywords if keyword.arg == "foreach")
     return [Edit(source.file, source.start(old), source.end(old), "fused=True")]
 
@@ -121,20 +116,13 @@ def calls_named(sources: Sources, sites: CompileSites, name: str) -> list[tuple[
     return [(one, call) for one in found for call in one.calls() if callee_name(call) == name]
 
 
-def set_keywords(source: Source, call: ast.Call, values: Mapping[str, str]) -> list[Edit]:
-    given = {keyword.arg for keyword in call.keywords}
-    if not (call.args or given):
-        return [Edit(source.file, source.end(call) - 1, source.end(call) - 1, as_text(values))]
-    return [edit for pair in values.items() for edit in source.set_keyword(call, *pair)]
-
-
 def _new_handler(source: Source, accelerator: ast.Call, values: Mapping[str, str]) -> list[Edit]:
     name = _DDP_ARGUMENTS[Stack.ACCELERATE]
     handler = f"{name}({as_text(values)})"
     edits = source.imports(f"from accelerate.utils import {name}", name)
     handlers = next((k.value for k in accelerator.keywords if k.arg == "kwargs_handlers"), None)
     if handlers is None:
-        return edits + source.set_keyword(accelerator, "kwargs_handlers", f"[{handler}]")
+        return edits + source.set_keywords(accelerator, {"kwargs_handlers": f"[{handler}]"})
     if isinstance(handlers, ast.List) and handlers.elts:
         end = source.end(handlers.elts[-1])
         return [*edits, Edit(source.file, end, end, f", {handler}")]
@@ -162,4 +150,4 @@ def ddp_arguments(
             raise CannotEdit(f"{stack} calls DDP for you. Try {switch}({as_text(values)})")
     if not calls:
         raise CannotEdit(f"your code does not call DDP itself. Try to pass it {as_text(values)}")
-    return [edit for source, call in calls for edit in set_keywords(source, call, values)]
+    return [edit for source, call in calls for edit in source.set_keywords(call, values)]

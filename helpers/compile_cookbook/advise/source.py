@@ -6,7 +6,7 @@ import io
 import itertools
 import tokenize
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +68,11 @@ class Source:
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self._parents:
             yield (node := self._parents[node])
+
+    def scope(self, node: ast.AST) -> ast.AST:
+        """Return the function that the node is in, or else the module."""
+        kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.Module
+        return next(one for one in self.ancestors(node) if isinstance(one, kinds))
 
     def calls(self) -> Iterator[ast.Call]:
         return (node for node in ast.walk(self.tree) if isinstance(node, ast.Call))
@@ -132,40 +137,53 @@ class Source:
     def remove_lines(self, first: int, last: int) -> Edit:
         return Edit(self.file, self._starts[first - 1], self._starts[last], "")
 
-    def remove(self, statement: ast.stmt) -> Edit:
-        """Remove a statement, together with an `if` that holds nothing else."""
-        block, parent = self.block_of(statement), self._parents[statement]
-        if len(block) == 1 and isinstance(parent, ast.If) and not parent.orelse:
+    def remove(self, statements: Sequence[ast.stmt]) -> Iterator[Edit]:
+        """Remove the statements, together with any `if` or `for` that holds nothing else."""
+        gone = dict.fromkeys(statements)
+        for parent in (parent for one in statements for parent in self.ancestors(one)):
+            if not isinstance(parent, ast.If | ast.For) or parent.orelse:
+                continue
             is_elif = self.text.startswith("elif", self.start(parent))
-            return self.replace(statement, "pass") if is_elif else self.remove(parent)
-        lines = statement.lineno, statement.end_lineno
-        others = (one for one in block if one is not statement)
-        if len(block) == 1 or any(one.lineno in lines or one.end_lineno in lines for one in others):
-            return self.replace(statement, "pass")
-        return self.remove_lines(statement.lineno, statement.end_lineno or 0)
+            if all(one in gone for one in parent.body) and not is_elif:
+                gone[parent] = None
+        for statement in (one for one in gone if self._parents[one] not in gone):
+            block, lines = self.block_of(statement), (statement.lineno, statement.end_lineno)
+            others = [one for one in block if one is not statement]
+            is_last_left = statement is block[-1] and all(one in gone for one in others)
+            if is_last_left or any(o.lineno in lines or o.end_lineno in lines for o in others):
+                yield self.replace(statement, "pass")
+            else:
+                yield self.remove_lines(statement.lineno, statement.end_lineno or 0)
 
-    def set_keyword(self, call: ast.Call, name: str, value: str) -> list[Edit]:
-        """Make the call pass `name=value`."""
-        for keyword in call.keywords:
-            if keyword.arg == name:
-                return [self.replace(keyword.value, value)]
-        # In another configuration, a dictionary that is passed with ** may have this key already.
+    def set_keywords(self, call: ast.Call, values: Mapping[str, str]) -> list[Edit]:
+        """Make the call pass these keyword arguments, whose values are source text."""
+        edits = [self.replace(k.value, values[k.arg]) for k in call.keywords if k.arg in values]
+        named = {keyword.arg for keyword in call.keywords}
+        new = {name: value for name, value in values.items() if name not in named}
+        return edits + self._add_keywords(call, new) if new else edits
+
+    def _add_keywords(self, call: ast.Call, values: Mapping[str, str]) -> list[Edit]:
+        # In another configuration, a dictionary that is passed with ** may have these keys already.
         if passed := [keyword.value for keyword in call.keywords if keyword.arg is None]:
-            return self.surround(passed[-1], "{**", f', "{name}": {value}}}')
+            items = "".join(f', "{name}": {value}' for name, value in values.items())
+            if isinstance(passed[-1], ast.BoolOp | ast.IfExp):
+                return self.surround(passed[-1], "{**(", f"){items}}}")
+            return self.surround(passed[-1], "{**", f"{items}}}")
+        added, closing = [f"{name}={value}" for name, value in values.items()], self.end(call) - 1
         given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-        closing = self.end(call) - 1
         if not given:
-            return [Edit(self.file, closing, closing, f"{name}={value}")]
+            return [Edit(self.file, closing, closing, ", ".join(added))]
         last = max(given, key=self.start)
         if self.end(last) > closing:  # A generator shares the brackets of the call.
-            return self.surround(last, "(", f", {name}={value})")
-        before = self.lines[last.lineno - 1][: last.col_offset]
-        gap = " " if before.strip() else self.newline + before
+            return self.surround(last, "(", f", {', '.join(added)})")
         rest = self.text[self.end(last) : closing]
         if rest.lstrip().startswith(")"):  # The last argument is in brackets of its own.
             comma = "" if rest.rstrip().endswith(",") else ","
-            return [Edit(self.file, closing, closing, f"{comma} {name}={value}")]
-        return [Edit(self.file, self.end(last), self.end(last), f",{gap}{name}={value}")]
+            return [Edit(self.file, closing, closing, f"{comma} {', '.join(added)}")]
+        before = self.lines[last.lineno - 1][: last.col_offset]
+        gap = " " if before.strip() else self.newline + before
+        text = "".join(f",{gap}{one}" for one in added)
+        return [Edit(self.file, self.end(last), self.end(last), text)]
 
     def imports(self, line: str, name: str) -> list[Edit]:
         """Add the import statement `line`, unless the top of the file already defines `name`."""
@@ -247,4 +265,9 @@ def _edited(source: Source, edits: list[Edit]) -> str:
             raise CannotEdit(f"it would change the same code in {source.name} as another change")
         parts += [source.text[done : edit.start], edit.text]
         done = edit.stop
-    return "".join(parts) + source.text[done:]
+    text = "".join(parts) + source.text[done:]
+    try:
+        ast.parse(text)
+    except SyntaxError as error:
+        raise CannotEdit(f"it does not fit the code near {source.name}:{error.lineno}") from None
+    return text

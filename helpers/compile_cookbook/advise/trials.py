@@ -11,6 +11,7 @@ from ..core.formats.advice import (
     Candidate,
     Confirmation,
     Row,
+    is_for_debugging,
     steps_in_a_round,
 )
 from ..core.formats.results import RankFacts
@@ -20,10 +21,11 @@ from ..core.spec import RankChange, RunSpec
 from ..core.system.paths import portable
 from ..instrument.changes.one_rank import OneRank
 from ..report.result import Result
+from ..report.sentences.advice import timed_run_failed
 from ..script.session import Session
 from ..script.surroundings import avoid_cpu_kernels_that_fail
 from .changes import OwnCache, TimeSteps, UseBackend
-from .plans import Plan, is_for_debugging
+from .plans import Plan
 from .source import Patch
 
 
@@ -91,8 +93,7 @@ class Trials:
     def _add_times(self, row: Row, run: Recording) -> None:
         if run.failures or not all(times.first_step for times in run.times):
             row.not_timed = f"its run stopped: {_failure(run)}"
-            stopped = "The timed run, which is longer, failed. Compile may not be the cause"
-            row.warnings.append(f"{stopped}: {_failure(run)}")
+            row.warnings.append(timed_run_failed(_failure(run)))
             return
         row.seconds, row.breakdown = _rounds(run.times), _mean_breakdown(run.times)
         row.first_step = max(times.first_step for times in run.times)
@@ -175,13 +176,18 @@ class Trials:
                 return False, found
         return None, found
 
-    def time_again(self, trial: Trial, original: Trial | None, so_far: Confirmation) -> None:
-        """Add one launch of each side. They change places each time, so that drift cancels out."""
+    def time_again(self, trial: Trial, original: Trial | None, so_far: Confirmation) -> str:
+        """Add one launch of each side, and return the error if one of them fails.
+
+        The sides change places each time, so that a drift in the machine's speed cancels out.
+        """
         number = len(so_far.seconds) + 1
         new = self._bare(f"with the patch, timed again {number}", trial.plan, trial.patch)
         old = self._bare(f"as it is, timed again {number}", original and original.plan, None)
         order = [old, new] if number % 2 else [new, old]
         runs = {spec: self._timed(replace(spec, repetition=number)) for spec in order}
-        if not any(run.failures for run in runs.values()):
-            so_far.seconds.append(_rounds(runs[new].times))
-            so_far.original_seconds.append(_rounds(runs[old].times))
+        if failed := [run for run in runs.values() if run.failures]:
+            return _failure(failed[0])
+        so_far.seconds.append(_rounds(runs[new].times))
+        so_far.original_seconds.append(_rounds(runs[old].times))
+        return ""

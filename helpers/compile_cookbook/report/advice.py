@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from ..core.formats import migrations, serialize
-from ..core.formats.advice import AdviceData, Breakdown, Row
+from ..core.formats.advice import AdviceData, Breakdown, Row, is_for_debugging
 from ..core.formats.timings import spread
 from ..core.system.files import safe_stem, write_new
 from ..core.system.text import printable
@@ -66,6 +66,13 @@ class Advice(AdviceData):
         checked = (
             " ".join(self.checked) or "It was checked only over its first steps, so run check."
         )
+        if (
+            self.finding
+            and is_for_debugging(self.backend)
+            and not best.has_no_compile
+            and best.patch
+        ):
+            checked += f" {wording.other_backend(self.backend)}"
         warnings = (f"Warning: {found}" for found in best.warnings)
         return [checked, *wording.speed(self, best), *late, *warnings, *self.switches]
 

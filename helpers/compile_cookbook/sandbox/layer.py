@@ -81,6 +81,9 @@ class Layer:
         """Make the run find `content` in the file at `path`. Call this before the run starts."""
         for tree in (self.upper, self.overlay.substitutes):
             copy = tree / path.relative_to("/")
+            # An earlier run whose files this one inherits may have left a link there.
+            if not copy.resolve().is_relative_to(tree.resolve()):
+                continue
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
             copy.chmod(path.stat().st_mode | 0o600)

@@ -1,40 +1,52 @@
 """`check --baseline`: finding what a result has that an earlier result of the same job did not."""
 
+import difflib
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from ..core.errors import UsageError
 from ..core.formats.results import ChecklistLine, GraphBreak, Question, Recompile
 from ..report.events import guard_pattern
 from ..report.result import Result
 from ..report.sentences import events as wording
+from ..report.sentences.verdict import count
 
 T = TypeVar("T")
 # The report rounds the compiled share to a whole percentage, so a smaller drop could not be shown.
 _LEAST_DROP = 0.005
 
 
-def _unmatched(now: Iterable[T], before: Iterable[T], *keys: Callable[[T], object]) -> list[T]:
-    """Pair each item with an earlier one, and return the items that are left over.
+def _pair_up(
+    now: Iterable[T], before: Iterable[T], *tests: Callable[[T, T], bool]
+) -> tuple[list[tuple[T, T]], list[T]]:
+    """Return each item with its earlier counterpart, and then the items that have none.
 
-    The keys are tried in order, so they go from the strictest to the loosest. An earlier item is
-    used once, which makes a second copy of an old line count as new.
+    The tests go from the strictest to the loosest. An earlier item is used once, which makes a
+    second copy of an old line count as new.
     """
-    new, old = list(now), list(before)
-    for key in keys:
+    new, old, pairs = list(now), list(before), []
+    for is_alike in tests:
         for item in new.copy():
-            if twins := [index for index, one in enumerate(old) if key(one) == key(item)]:
-                del old[twins[0]]
+            if twins := [index for index, one in enumerate(old) if is_alike(item, one)]:
+                pairs.append((item, old.pop(twins[0])))
                 new.remove(item)
-    return new
+    return pairs, new
 
 
-def _file(place: str) -> str:
-    return os.path.basename(place.rpartition(":")[0])
+def _same(key: Callable[[Any], object]) -> Callable[[Any, Any], bool]:
+    return lambda one, other: key(one) == key(other)
+
+
+def _is_edited(new: GraphBreak, old: GraphBreak) -> bool:
+    """An older file has no text of the line, so only its reason and its file can be compared."""
+    files = {os.path.basename(one.where.rpartition(":")[0]) for one in (new, old)}
+    is_similar = not old.code or difflib.SequenceMatcher(None, new.code, old.code).ratio() > 0.6
+    is_same_kind = new.kind == old.kind if old.kind else new.reason == old.reason
+    return is_same_kind and len(files) == 1 and is_similar
 
 
 def _breaks(result: Result) -> list[GraphBreak]:
@@ -51,27 +63,30 @@ def _at(one: GraphBreak | Recompile) -> str:
 
 
 def _new_breaks(now: Result, before: Result) -> Iterator[str]:
-    new, old = _breaks(now), _breaks(before)
-    keys: list[Callable[[GraphBreak], object]] = [
-        lambda one: (one.kind or one.reason, one.code, one.where),
-        lambda one: (one.kind or one.reason, one.code),  # The line has moved.
-        lambda one: (one.reason, _file(one.where)),  # It was edited, and still breaks the graph.
-    ]
-    for one in (added := _unmatched(new, old, *keys)):
+    unmoved = _same(lambda one: (one.kind or one.reason, one.code, one.where))
+    moved = _same(lambda one: (one.kind or one.reason, one.code))
+    pairs, added = _pair_up(_breaks(now), _breaks(before), unmoved, moved, _is_edited)
+    for one in added:
         known = wording.about_break(one)
         yield f"There is a new graph break at {_at(one)}. {known.why if known else one.reason}"
-    skipping = ([one for one in breaks if one.left_eager] for breaks in (new, old))
-    for one in _unmatched(*skipping, *keys):
-        if one not in added:
-            function = wording.function_name(str(one.left_eager))
-            yield f"The graph break at {_at(one)} now leaves all of {function} eager."
+    # A deeper model reaches the same break more often too, but it needs no further graph for that.
+    has_more_graphs = max(now.compiled_graphs, default=0) > max(before.compiled_graphs, default=0)
+    for new, old in pairs:
+        if new.left_eager and not old.left_eager:
+            function = wording.function_name(new.left_eager)
+            yield f"The graph break at {_at(new)} now leaves all of {function} eager."
+        elif has_more_graphs and old.per_step is not None and (new.per_step or 0) > old.per_step:
+            yield (
+                f"The graph break at {_at(new)} is now reached {count(new.per_step or 0, 'time')} "
+                f"in a step, where the baseline has {old.per_step}."
+            )
 
 
 def _recompiles(result: Result) -> list[Recompile]:
     """For each function and guard, return the recompiles of the rank that had the most."""
     found: list[Recompile] = []
     for facts in result.ranks:
-        found += _unmatched(facts.recompiles, found, _function_and_guard)
+        found += _pair_up(facts.recompiles, found, _same(_function_and_guard))[1]
     return found
 
 
@@ -84,16 +99,25 @@ def _function_and_cause(one: Recompile) -> object:
     return wording.function_name(one.function), wording.about_recompile(one) or guard_pattern(one)
 
 
-def _new_recompiles(now: Result, before: Result) -> Iterator[str]:
-    watched = min(len(facts.losses) for facts in before.ranks)
+def _watched(result: Result) -> int:
+    return min(len(facts.losses) for facts in result.ranks)
+
+
+def _added_recompiles(now: Result, before: Result) -> list[Recompile]:
+    """Return the first of the new recompiles for each function and guard."""
     keys = _function_and_guard, guard_pattern, _function_and_cause
-    added = _unmatched(_recompiles(now), _recompiles(before), *keys)
-    for one in {_function_and_guard(one): one for one in reversed(added)}.values():
-        later = f" The baseline watched only {watched} steps." if one.step > watched else ""
-        yield (
-            f"There is a new recompile at step {one.step}, from {_at(one)}. The guard that "
-            f"failed is {wording.guard_of(one)}.{later}"
-        )
+    _, added = _pair_up(_recompiles(now), _recompiles(before), *map(_same, keys))
+    return list({_function_and_guard(one): one for one in reversed(added)}.values())
+
+
+def _new_recompiles(now: Result, before: Result) -> Iterator[str]:
+    """The baseline may have had a later recompile too, in a step that it did not watch."""
+    for one in _added_recompiles(now, before):
+        if one.step <= _watched(before):
+            yield (
+                f"There is a new recompile at step {one.step}, from {_at(one)}. The guard that "
+                f"failed is {wording.guard_of(one)}."
+            )
 
 
 def _lower_share(now: Result, before: Result) -> Iterator[str]:
@@ -152,7 +176,10 @@ class EarlierResult:
             ("the script {}", before.name, now.name),
         ):
             parts += [what.format(old)] if old != new else []
-        return f" The baseline was made with {' and '.join(parts)}." if parts else ""
+        text = f" The baseline was made with {' and '.join(parts)}." if parts else ""
+        if (steps := min(_watched(now), _watched(before))) < max(_watched(now), _watched(before)):
+            text += f" Recompiles were compared over the {count(steps, 'step')} that both watched."
+        return text
 
     def compared_with(self, now: Result) -> Result:
         """Return `now` with its regressions, and with a line in its checklist for each."""

@@ -1,6 +1,7 @@
 """What `advise` found, as plain data. docs/advise.md describes each field."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
@@ -59,6 +60,11 @@ class Breakdown:
 
     def share(self, part: str) -> float:
         return getattr(self, part) / self.total if self.total else 0.0
+
+
+def is_for_debugging(backend: str) -> bool:
+    """Such a backend generates no faster code, so a patch must not name it."""
+    return bool(re.search("eager|debug|TESTING_ONLY", backend))
 
 
 def steps_in_a_round(loader_workers: int) -> int:
@@ -241,6 +247,6 @@ class AdviceData:
         ratios = best.ratios_to(self.original)
         # Only the launches that confirm a gain can make it the finding.
         gain = gain_of(ratios) if confirmed == "not timed" else confirmed
-        if gain == "not timed" or (gain == "faster" and self.out_of_time):
+        if best.not_timed or gain == "not timed" or (gain == "faster" and self.out_of_time):
             return "not timed"
         return "no gain" if gain == "slower" or not best.patch else "within the noise"

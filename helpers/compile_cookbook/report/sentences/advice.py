@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from ...core.formats.advice import AdviceData, Breakdown, Candidate, Row, gain_of
+from ...core.formats.advice import AdviceData, Breakdown, Candidate, Row, gain_of, is_for_debugging
 from ...core.formats.results import ResultData
 from ...core.formats.timings import quartiles, spread
 from .verdict import count
@@ -68,6 +68,17 @@ def in_one_process(error: str) -> str:
     return "It also runs in one process."
 
 
+def timed_run_failed(error: str) -> str:
+    return f"The timed run, which is longer, failed. Compile may not be the cause: {error}"
+
+
+def other_backend(backend: str) -> str:
+    return (
+        f"Everything ran with the {backend} backend, which is for debugging. The patch uses "
+        f"Inductor, which was neither checked nor timed, so run advise without --backend too."
+    )
+
+
 def fails_alone(error: str) -> str:
     return f"With this patch, the script no longer runs in one process: {error}"
 
@@ -97,6 +108,7 @@ def _speeds(ratios: list[float]) -> list[float]:
 
 def headline(advice: AdviceData) -> str:
     best, where, parts = advice.best, _hardware(advice), advice.original.breakdown
+    where += f", with {advice.backend}," if is_for_debugging(advice.backend) else ""
     if not best:
         return "nothing that was tried passes" if advice.orders else "the time budget ran out"
     if advice.finding == "faster" and advice.confirmation:
@@ -107,9 +119,9 @@ def headline(advice: AdviceData) -> str:
             f"a step waits for data {parts.share('data'):.0%} of the time, so compile cannot help"
         )
     if advice.finding == "within the noise":
-        return f"any gain is within the noise {where}"
+        return f"any gain is within the noise {where}".rstrip(",")
     if advice.finding == "no gain":
-        return f"nothing that was tried makes it faster {where}"
+        return f"nothing that was tried makes it faster {where}".rstrip(",")
     if not best.patch:
         return "it passes as written, and its speed is not known"
     return f"the patch for {best.name} passes, but its gain is not known"
@@ -156,6 +168,7 @@ def speed(advice: AdviceData, best: Row) -> list[str]:
         return ["Whether compiling pays for itself is not known, since it was not timed."]
     else:
         subject, other = ("With the patch", "without it") if best.patch else ("As written", "eager")
+        other = other if advice.original.seconds else "eager"
         shown = ratios if best.patch else best.ratios
         lines.append(
             f"{subject}, a step was {spread(_speeds(shown))} times as fast as {other}. That is the "
