@@ -9,7 +9,7 @@ from ..report.sentences import events
 from .plans import Plan, Script
 
 # A change that can only shorten one part of a step is tried if that part is at least this large.
-_WORTH_TRYING = 0.03
+_WORTH_TRYING = 0.02
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def _if_large(seen: Seen, part: str, words: str) -> Reason:
         return False, "only timing can show whether it helps"
     share = seen.row.breakdown.share(part)
     is_large = share >= _WORTH_TRYING
-    return is_large, f"{words} takes {'' if is_large else 'only '}{share:.0%} of a step"
+    return is_large, f"{words} takes {'' if is_large else 'only '}{share:.1%} of a step"
 
 
 def _dynamic(seen: Seen) -> Reason:

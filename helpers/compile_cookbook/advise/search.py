@@ -41,6 +41,12 @@ def _helps(row: Row, before: Row) -> bool:
     if row.candidate is Candidate.DYNAMIC and saved > 0:
         # Dynamic shapes can slow a kernel down, so without times one recompile is no reason.
         return statistics.median(ratios) < 1 + LEAST_GAIN / 2 if ratios else saved > 1
+    if row.candidate is Candidate.FUSED and row.breakdown and before.breakdown:
+        # Fusing changes nothing but the optimizer, whose own time is far less noisy than a step's.
+        gained = before.breakdown.optimizer - row.breakdown.optimizer
+        return gained >= max(
+            LEAST_GAIN / 2 * before.breakdown.total, before.breakdown.optimizer / 4
+        )
     return saved >= 0 and _is_faster(row, before)
 
 
@@ -67,6 +73,7 @@ class Search:
             self._place(_WRAPPING)
         if self.kept:
             after_placing()
+            self._leave_compile_out_if_slower()
             for change in REASONS:
                 self._try_if_promising(change)
             self._try_without_compile()
@@ -127,8 +134,21 @@ class Search:
         best = choose([one.row for one in self.tried if not one.row.builds_on])
         self.kept = [one for one in self.tried if one.row is best]
 
+    def _leave_compile_out_if_slower(self) -> None:
+        """The other changes may still help, so they are then tried on the eager script."""
+        row, change = self.kept[-1].row, Candidate.NO_COMPILE
+        if row.gain != "slower" or is_for_debugging(self._script.backend):
+            return
+        if statistics.median(row.ratios) > 1 + LEAST_GAIN:
+            trial = self._attempt(Plan(change), change, why="compile made a step slower")
+            if trial and trial.row.trains_correctly:
+                self.kept = [trial]
+
     def _try_if_promising(self, change: Candidate) -> None:
         best = self.kept[-1]
+        if best.row.has_no_compile and change in NEED_COMPILE:
+            self.not_tried[change] = "compile made a step slower"
+            return
         seen = Seen(self._script, best.plan, best.row, best.times, self._on_gpus)
         is_promising, why = REASONS[change](seen)
         if not is_promising:
@@ -142,9 +162,11 @@ class Search:
         """The other changes may be all that helps, and the script's own compile may cost time."""
         first, best, change = self.kept[0], self.kept[-1], Candidate.NO_COMPILE
         plan, has_own = best.plan.plus(change), bool(self._script.sites.own_compiles)
+        if any(trial.row.has_no_compile for trial in self.tried):
+            return
         if first.row.gain in ("faster", "not timed") or is_for_debugging(self._script.backend):
             return
-        if not (plan.changes or (has_own and first.row.gain == "slower")):
+        if not plan.changes:
             return
         trial = self._attempt(plan, change, best, "compile alone gained nothing")
         if trial and trial.row.trains_correctly and trial.row.seconds:
@@ -187,8 +209,9 @@ class Search:
         if not (self.kept and (best := self.kept[-1]).row.patch):
             return
         original = self.original.row if self.original else self._trials.eager
-        if gain_of(best.row.ratios_to(original)) == "not timed" or not _is_faster(
-            best.row, original
+        ratios = best.row.ratios_to(original)
+        if gain_of(ratios) == "not timed" or (
+            len(self.kept) == 1 and statistics.median(ratios) > 1
         ):
             return
         self.confirmation = Confirmation()

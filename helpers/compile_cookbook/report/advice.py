@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from ..core.formats import migrations, serialize
-from ..core.formats.advice import AdviceData, Breakdown, Row, is_for_debugging
+from ..core.formats.advice import AdviceData, Breakdown, Row, choose, is_for_debugging
 from ..core.formats.timings import spread
 from ..core.system.files import safe_stem, write_new
 from ..core.system.text import printable
@@ -73,8 +73,10 @@ class Advice(AdviceData):
             and best.patch
         ):
             checked += f" {wording.other_backend(self.backend)}"
+        checked = "" if best.has_no_compile and not best.patch else checked
         warnings = (f"Warning: {found}" for found in best.warnings)
-        return [checked, *wording.speed(self, best), *late, *warnings, *self.switches]
+        lines = [checked, *wording.speed(self, best), *late, *warnings, *self.switches]
+        return list(filter(None, lines))
 
     def table(self) -> list[list[str]]:
         """Return the table of candidates, without the columns that would be empty."""
@@ -94,7 +96,7 @@ class Advice(AdviceData):
         for row in self.orders:
             if row.why_tried:
                 outcome = "It was kept" if row.kept else "It was not kept"
-                lines.append(f"+ {row.name}: This was tried because {row.why_tried}. {outcome}.")
+                lines.append(f"{row.name}: This was tried because {row.why_tried}. {outcome}.")
             if not row.trains_correctly:
                 lines.append(f"{row.name}: {row.reason}")
             if row.not_timed:
@@ -112,7 +114,8 @@ class Advice(AdviceData):
     def explained(self) -> Row | None:
         """The row whose graph breaks and recompiles are listed."""
         compiled = [row for row in self.orders if row.ranks and not row.has_no_compile]
-        return self.best if self.best in compiled else next(iter(compiled), None)
+        first = choose([row for row in compiled if not row.builds_on]) or next(iter(compiled), None)
+        return self.best if self.best in compiled else first
 
     def events_title(self) -> str:
         assert self.explained is not None
@@ -144,6 +147,9 @@ class Advice(AdviceData):
     def what_holds_it_back(self) -> str:
         name, parts = self.breakdowns()[-1]
         about = "" if self.waits_for_data else f"{name}: "
+        compiled = self.explained.breakdown if self.explained else None
+        if self.best and self.best.has_no_compile and compiled and self.eager.breakdown:
+            return wording.why_compile_is_left_out(self.eager.breakdown, compiled)
         return about + wording.what_holds_it_back(self, parts)
 
     def ending(self) -> list[str]:

@@ -89,6 +89,9 @@ def _listed(parts: list[str]) -> str:
 
 def _what_to_do(advice: AdviceData) -> str:
     kept = [row for row in advice.orders if row.kept]
+    if not advice.own_compiles and len(kept) > 1 and kept[-1].has_no_compile:
+        changes = [row.name for row in kept if row.candidate is not Candidate.NO_COMPILE]
+        return f"use {_listed(changes)}, without compile"
     first = [_ACTIONS[row.candidate] for row in kept if row.candidate in _ACTIONS]
     rest = [row.name for row in kept if row.candidate not in _ACTIONS]
     return ", and ".join(filter(None, [*first, f"use {_listed(rest)}" if rest else ""]))
@@ -156,6 +159,8 @@ def speed(advice: AdviceData, best: Row) -> list[str]:
     """Say what the advised patch does to the speed, and when compiling has paid for itself."""
     if advice.rehearsal and not advice.eager.first_step:
         return [NOT_TIMED_UNDER_EMULATION]
+    if best.has_no_compile and not best.patch:
+        return [TIMED_UNDER_EMULATION] if advice.rehearsal else []
     lines, again = [], advice.confirmation
     ratios = best.ratios_to(advice.original) if advice.original.seconds else best.ratios
     if again and again.ratios:
@@ -178,6 +183,15 @@ def speed(advice: AdviceData, best: Row) -> list[str]:
         steps = best.pays_after(advice.original, _first_step(advice, best))
         lines += [f"The time spent compiling is made up after {steps:,} steps."] if steps else []
     return [*lines, TIMED_UNDER_EMULATION] if advice.rehearsal else lines
+
+
+def why_compile_is_left_out(eager: Breakdown, compiled: Breakdown) -> str:
+    return (
+        f"Compile does not pay here. The forward and backward passes take "
+        f"{1e3 * (compiled.compiled + compiled.eager):,.1f} ms with it, and "
+        f"{1e3 * eager.eager:,.1f} ms without it. The wait for other ranks takes "
+        f"{1e3 * compiled.communication:,.1f} ms and {1e3 * eager.communication:,.1f} ms."
+    )
 
 
 def what_holds_it_back(advice: AdviceData, parts: Breakdown) -> str:
