@@ -57,7 +57,7 @@ nav:
   - Tools for your own job:
       - check-your-script.md
       - compare.md
-      - Find where to compile: advise.md
+      - Make your script faster: advise.md
       - Check from Python and pytest: notebooks/integrations/your_script.ipynb
       - troubleshooting.md
       - gpu.md

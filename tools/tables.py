@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import advice_table
 import front_table
 import reproductions
 import speed_tables
@@ -133,6 +134,7 @@ _TABLES: dict[str, Callable[[Path], str]] = {
     "restarts": startup_tables.restarts,
     "fsdp2": speed_tables.fsdp2,
     "depth": speed_tables.depth,
+    "advice": advice_table.public_programs,
     "gpu_speed": speed_tables.gpu_speed,
 }
 

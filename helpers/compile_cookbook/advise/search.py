@@ -21,6 +21,11 @@ from .source import CannotEdit
 from .trials import Trial, Trials
 
 _CONFIRMING_LAUNCHES = 3
+# Each of these changes shortens one part of a step, and must save this share of the step there.
+_SHORTENS: dict[Candidate | None, tuple[str, float]] = {
+    Candidate.FUSED: ("optimizer", 0.01),
+    Candidate.BUCKETS: ("communication", 0.05),
+}
 _WRAPPING = (Candidate.INSIDE_DDP, Candidate.AROUND_DDP)
 
 
@@ -34,6 +39,17 @@ def _is_faster(row: Row, before: Row) -> bool:
     return bool(ratios) and statistics.median(ratios) < 1 - LEAST_GAIN / 2 and is_one_sided(ratios)
 
 
+def _has_shortened_its_part(row: Row, before: Row) -> bool:
+    """A machine's speed drifts between runs, which can hide a gain in one small part of a step."""
+    if not (row.candidate and row.breakdown and before.breakdown):
+        return False
+    part, least = _SHORTENS[row.candidate]
+    old, new = (getattr(one, part) for one in (before.breakdown, row.breakdown))
+    # Smaller buckets also divide the graph, and that can cost more than it saves.
+    may_cost = part == "communication" and gain_of(row.ratios_to(before)) == "slower"
+    return old - new >= max(least * before.breakdown.total, old / 4) and not may_cost
+
+
 def _helps(row: Row, before: Row) -> bool:
     if not row.trains_correctly or len(row.warnings) > len(before.warnings):
         return False
@@ -41,12 +57,8 @@ def _helps(row: Row, before: Row) -> bool:
     if row.candidate is Candidate.DYNAMIC and saved > 0:
         # Dynamic shapes can slow a kernel down, so without times one recompile is no reason.
         return statistics.median(ratios) < 1 + LEAST_GAIN / 2 if ratios else saved > 1
-    if row.candidate is Candidate.FUSED and row.breakdown and before.breakdown:
-        # Fusing changes nothing but the optimizer, whose own time is far less noisy than a step's.
-        gained = before.breakdown.optimizer - row.breakdown.optimizer
-        return gained >= max(
-            LEAST_GAIN / 2 * before.breakdown.total, before.breakdown.optimizer / 4
-        )
+    if row.candidate in _SHORTENS and _has_shortened_its_part(row, before):
+        return True
     return saved >= 0 and _is_faster(row, before)
 
 

@@ -157,8 +157,8 @@ class Source:
 
     def set_keywords(self, call: ast.Call, values: Mapping[str, str]) -> list[Edit]:
         """Make the call pass these keyword arguments, whose values are source text."""
-        edits = [self.replace(k.value, values[k.arg]) for k in call.keywords if k.arg in values]
-        named = {keyword.arg for keyword in call.keywords}
+        named = {keyword.arg: keyword.value for keyword in call.keywords}
+        edits = [self.replace(named[name], values[name]) for name in values if name in named]
         new = {name: value for name, value in values.items() if name not in named}
         return edits + self._add_keywords(call, new) if new else edits
 

@@ -132,7 +132,9 @@ class TimedRun:
 
     def _end_clocked_steps(self, seconds: float) -> None:
         if self._clocked:
-            parts, on_host = (sum(side, Counter()) for side in zip(*self._clocked, strict=True))
+            parts, on_host = (
+                sum(side, Counter[str]()) for side in zip(*self._clocked, strict=True)
+            )
             means = {part: total / len(self._clocked) for part, total in parts.items()}
             self._times.breakdown = Breakdown(**means)
             self._times.waits_for_launches = on_host["compiled"] > _LAUNCH_BOUND * parts["compiled"]

@@ -183,7 +183,9 @@ class Trials:
         """
         number = len(so_far.seconds) + 1
         new = self._bare(f"with the patch, timed again {number}", trial.plan, trial.patch)
-        old = self._bare(f"as it is, timed again {number}", original and original.plan, None)
+        old = self._bare(
+            f"as it is, timed again {number}", original.plan if original else None, None
+        )
         order = [old, new] if number % 2 else [new, old]
         runs = {spec: self._timed(replace(spec, repetition=number)) for spec in order}
         if failed := [run for run in runs.values() if run.failures]:

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from ..core.formats.timings import FOLDER
 from ..core.system.files import make_new_directory, write_new
-from ..report import standing, text
+from ..report import events, standing
 from ..report.result import Result, Timing
 from .execute import RESULT_FILES, execute
 from .recipes import Recipe
@@ -47,7 +47,7 @@ class _Follower:
             else:
                 why = [] if result.verdict == "pass" else [result.reason]
                 if result.verdict == "not_compiled":
-                    why += text.events(result)
+                    why += events.as_text(result.ranks)
                 why += [warning.message for warning in result.warnings]
                 label = "not run" if result.verdict == "unsupported" else "a variant or trap"
                 self.say("\n  ".join([f"{result.heading} ({label})", *why]))

@@ -149,7 +149,7 @@ class Advice(AdviceData):
         about = "" if self.waits_for_data else f"{name}: "
         compiled = self.explained.breakdown if self.explained else None
         if self.best and self.best.has_no_compile and compiled and self.eager.breakdown:
-            return wording.why_compile_is_left_out(self.eager.breakdown, compiled)
+            about = f"{wording.why_compile_is_left_out(self.eager.breakdown, compiled)} {about}"
         return about + wording.what_holds_it_back(self, parts)
 
     def ending(self) -> list[str]:

@@ -204,11 +204,11 @@ def what_holds_it_back(advice: AdviceData, parts: Breakdown) -> str:
         )
     largest = max((field.name for field in fields(parts)), key=parts.share)
     share = f"{parts.share(largest):.0%} of the step"
+    uncompiled = " That is the code outside the compiled modules, and what graph breaks leave out."
     return {
         "compiled": f"Compiled code takes {share}. Compile mainly saves time between operations, "
         "so it gains little where large matrix products or convolutions take most of it.",
-        "eager": f"Eager code takes {share}. It includes whatever is outside the compiled modules, "
-        "and whatever a graph break leaves uncompiled.",
+        "eager": f"Eager code takes {share}." + (uncompiled if parts.compiled else ""),
         "communication": f"Waiting for other ranks takes {share}. Compile cannot shorten that. A "
         "larger batch, gradient accumulation or a faster network would.",
         "optimizer": f"The optimizer takes {share}. Compiling the model does not shorten that.",
