@@ -26,7 +26,8 @@ class Turns:
     def after_step(self, *_: object) -> None:
         self._steps += 1
         if self._steps >= WARM_UP_STEPS and self._steps % STEPS_IN_A_TURN == 0:
-            print((time.perf_counter() - self._started) / STEPS_IN_A_TURN, file=self._channel)
+            # A program may replace `print` with one that is silent on all ranks but the first.
+            self._channel.write(f"{(time.perf_counter() - self._started) / STEPS_IN_A_TURN}\n")
             self._channel.flush()
             if not self._channel.readline():
                 os._exit(0)

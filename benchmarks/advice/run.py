@@ -1,7 +1,8 @@
 """Run `advise` on public programs over an emulated 1 Gbit link, and measure its patches.
 
 ROOT must hold NAME/src for each program of programs.yaml, at the commit given there, with the
-inputs that make_inputs.py writes. The packages that they need besides ours go in ROOT/site.
+inputs that make_inputs.py writes. Install requirements.txt with `pip install --target ROOT/site`,
+and wandb, which the diffusers example imports, with `--target ROOT/site-wandb`.
 """
 
 import argparse
