@@ -163,6 +163,28 @@ def test_changing_shapes_lead_to_dynamic_shapes_in_the_scripts_own_call(tmp_path
     assert "no graph break" in advice.not_tried["fullgraph"]
 
 
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_plain_attention_is_tried_for_a_transformers_model_that_trains_on_cpus(device, tmp_path):
+    (path := tmp_path / "train.py").write_text(
+        "import torch\n"
+        "from compile_cookbook.workloads.llama import llama\n"
+        "torch.manual_seed(0)\n"
+        "model = llama(depth=1).model()\n"
+        "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "for _ in range(16):\n"
+        "    tokens = torch.randint(256, (2, 8))\n"
+        "    model(tokens, labels=tokens).loss.backward()\n"
+        "    optimizer.step()\n"
+        "    optimizer.zero_grad()\n"
+    )
+    if device:
+        assert "CPUs" in advice_for(path, world_size=1, device=device).not_tried["attention"]
+    else:
+        row = row_of(advice_for(path, "attention", world_size=1), "attention")
+        assert row.trains_correctly and row.seconds
+        assert '+model.set_attn_implementation("eager")\n' in row.patch
+
+
 def test_a_break_is_listed_at_its_line_in_the_unpatched_script(tmp_path):
     wrap = """
         def note(module, inputs, output):

@@ -42,7 +42,7 @@ def patched(tmp_path, monkeypatch):
             return next(iter(sites(*endings)), None)
 
         found = CompileSites(
-            (Target(first("Net", "build"), name, "Net", BLOCKS),),
+            (Target(first("Net", "build"), name, "Net", BLOCKS, has_sdpa=True),),
             tuple(OwnCompile(site, True) for site in sites("compile")),
             wrappers=(DdpUse(first("DDP"), 2**25, 25 * 2**20, False),),
             optimizers=(OptimizerUse(first("AdamW", "make"), "AdamW", False, True, first("step")),),
@@ -232,3 +232,19 @@ def test_the_loss_and_the_step_are_compiled_once_before_the_loop(patched):
 )
 def test_line_endings_and_encodings_are_kept(patched, source, ending, encoding):
     assert patched(source, "model", encoding=encoding) == source + ending
+
+
+def test_attention_is_changed_only_in_the_branch_that_ran(patched):
+    source = "if large:\n    model = Net()\nelse:\n    model = Other()\n"
+    assert patched(source, "model", "attention").splitlines()[1:] == [
+        "    model = Net()",
+        '    model.set_attn_implementation("eager")',
+        "else:",
+        "    model = Other()",
+        "model.compile()",
+    ]
+
+
+def test_a_scripts_own_choice_of_attention_is_not_overruled(patched):
+    with pytest.raises(CannotEdit, match="chooses attn_implementation itself"):
+        patched("model = Net(attn_implementation=args.attention)\n", "model", "attention")

@@ -51,6 +51,17 @@ def _fullgraph(seen: Seen) -> Reason:
     return False, "one of the graph breaks would become an error"
 
 
+def _attention(seen: Seen) -> Reason:
+    """Plain attention keeps a matrix that grows with the square of a sequence's length."""
+    if not any(target.has_sdpa for target in seen.script.sites.targets):
+        return False, "the script trains no transformers model that uses sdpa"
+    if seen.on_gpus or seen.script.emulates_cuda:
+        return False, "it is only for jobs that train on CPUs"
+    if not seen.row.breakdown:
+        return False, "only timing can show whether it helps"
+    return True, "the model uses sdpa, which can be the slower kind of attention on a CPU"
+
+
 def _loss(seen: Seen) -> Reason:
     return _if_large(seen, "eager", "eager code")
 
@@ -110,6 +121,7 @@ def _mode(seen: Seen, *, for_launches: bool) -> Reason:
 REASONS: dict[Candidate, Callable[[Seen], Reason]] = {
     Candidate.FULLGRAPH: _fullgraph,
     Candidate.DYNAMIC: _dynamic,
+    Candidate.ATTENTION: _attention,
     Candidate.BUCKETS: _buckets,
     Candidate.FUSED: _fused,
     Candidate.COMPILED_OPTIMIZER: _compiled_optimizer,

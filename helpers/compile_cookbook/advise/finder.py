@@ -47,6 +47,11 @@ def _has_side_effects(model: nn.Module) -> bool:
     return checkpointed and any(type(m).__module__.startswith("transformers.") for m in modules)
 
 
+def _has_sdpa(model: nn.Module) -> bool:
+    is_pretrained = "PreTrainedModel" in class_names(model)
+    return is_pretrained and getattr(model.config, "_attn_implementation", None) == "sdpa"
+
+
 def _is_trainable(module: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in module.parameters())
 
@@ -58,7 +63,8 @@ def _target(
     blocks: tuple[Blocks, ...],
     networks: tuple[str, ...] = (),
 ) -> Target:
-    return Target(site, name, _class_of(model).__name__, blocks, networks, _has_side_effects(model))
+    kind = _class_of(model).__name__
+    return Target(site, name, kind, blocks, networks, _has_side_effects(model), _has_sdpa(model))
 
 
 def _in_lightning(model: nn.Module) -> Target | None:

@@ -42,6 +42,7 @@ class Script:
     sites: CompileSites
     stack: Stack
     backend: str
+    emulates_cuda: bool = False
     # A script that compiles only a small function of its own keeps that call in every plan.
     keeps_own_compiles: bool = False
     sources: Sources = field(default_factory=Sources)
@@ -80,7 +81,10 @@ class Script:
 
     def patch(self, plan: Plan) -> Patch:
         """Raise CannotEdit if a part of the plan has no place in this script."""
-        return Patch(self.sources, [*self._placement(plan), *self._changes(plan)])
+        edits: list[Edit] = []
+        if Candidate.ATTENTION in plan.changes:  # Its line goes above the call of compile.
+            edits += settings.plain_attention(self.sources, self.sites)
+        return Patch(self.sources, [*edits, *self._placement(plan), *self._changes(plan)])
 
     def _backend(self) -> dict[str, str]:
         is_named = self.backend != "inductor" and not is_for_debugging(self.backend)

@@ -100,7 +100,8 @@ def _advise(session: Session, options: Options) -> Advice | Result:
         return replace(session.judge(check), files=session.files(), network=session.network())
     by_rank, conditions = eager_run.compile_sites, eager_run.steps[0][0].conditions
     sites = replace(by_rank[0], targets=targets_of_all_ranks(by_rank))
-    script = Script(sites, eager_run.compilations[0].stack, request.settings.backend)
+    stack = eager_run.compilations[0].stack
+    script = Script(sites, stack, request.settings.backend, request.emulates_cuda)
     _require_a_place(script, options.only)
 
     trials = Trials(session, check, is_timed=options.time_on_cpu or not request.emulates_cuda)

@@ -1,4 +1,4 @@
-"""The edits that change a script's loss, its optimizer and its DDP settings."""
+"""The edits that change a script's attention, its loss, its optimizer and its DDP settings."""
 
 import ast
 import re
@@ -17,6 +17,19 @@ _DDP_ARGUMENTS = {
     Stack.FABRIC: "DDPStrategy",
     Stack.TRAINER: "TrainingArguments",
 }
+
+
+def plain_attention(sources: Sources, sites: CompileSites) -> Iterator[Edit]:
+    """The line stays in the branch that ran, because another may build another kind of model."""
+    if not (targets := [target for target in sites.targets if target.has_sdpa and target.name]):
+        raise CannotEdit("your code names no transformers model that uses sdpa")
+    if any("attn_implementation" in sources[file].text for file in sites.files):
+        raise CannotEdit('your code chooses attn_implementation itself. Try "eager" there')
+    for target in targets:
+        source = sources[target.site.file]
+        statement = source.statement_at(target.site)
+        assert statement is not None
+        yield source.lines_after(statement, [f'{target.name}.set_attn_implementation("eager")'])
 
 
 def _compile_callee(source: Source, call: ast.Call, name: str, arguments: Arguments) -> list[Edit]:

@@ -35,6 +35,7 @@ class Target:
     networks: tuple[str, ...] = ()
     # The model has transformers blocks with activation checkpointing.
     has_side_effects: bool = False
+    has_sdpa: bool = False  # It is a transformers model whose attention is set to "sdpa".
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Candidate(StrEnum):
     # The candidates above say where compile goes. Those below are added to one of them.
     FULLGRAPH = "fullgraph"
     DYNAMIC = "dynamic"
+    ATTENTION = "attention"
     BUCKETS = "buckets"
     FUSED = "fused"
     COMPILED_OPTIMIZER = "compiled-optimizer"

@@ -17,6 +17,7 @@ _TITLES = {
     Candidate.NO_COMPILE: "without compile",
     Candidate.FULLGRAPH: "fullgraph=True",
     Candidate.DYNAMIC: "dynamic=True",
+    Candidate.ATTENTION: "plain attention",
     Candidate.BUCKETS: "DDP buckets of {} MiB",
     Candidate.FUSED: "a fused optimizer",
     Candidate.COMPILED_OPTIMIZER: "a compiled optimizer",
