@@ -75,7 +75,8 @@ class Script:
                 if test := next((t for t in map(ast.unparse, tests) if "compile" in t.lower()), ""):
                     found.append(
                         f"The script has a switch of its own, which was off in these runs: "
-                        f"{source.name}:{call.lineno} calls torch.compile if `{test}`."
+                        f"{source.name}:{call.lineno} calls torch.compile if `{test}` is true. To "
+                        f"measure that call, run advise again with the switch on."
                     )
         return found
 

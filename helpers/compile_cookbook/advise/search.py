@@ -165,10 +165,12 @@ class Search:
         is_promising, why = REASONS[change](seen)
         if not is_promising:
             self.not_tried[change] = why
-        elif (trial := self._attempt(best.plan.plus(change), change, best, why)) and _helps(
-            trial.row, best.row
-        ):
+            return
+        trial = self._attempt(best.plan.plus(change), change, best, why)
+        if trial and _helps(trial.row, best.row):
             self.kept.append(trial)
+            if not _is_faster(trial.row, best.row):
+                trial.row.why_kept = wording.why_kept(change)
 
     def _try_without_compile(self) -> None:
         """The other changes may be all that helps, and the script's own compile may cost time."""

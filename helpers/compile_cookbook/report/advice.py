@@ -91,11 +91,14 @@ class Advice(AdviceData):
 
     def remarks(self) -> list[str]:
         lines = []
-        if any(row.builds_on for row in self.orders):
-            lines.append("A row with + adds one change to the best row above it.")
+        if start := next((row.builds_on for row in self.orders if row.builds_on), None):
+            lines.append(
+                f'The rows with + start from "{start}". Each adds one change to those that were '
+                f"kept before it."
+            )
         for row in self.orders:
             if row.why_tried:
-                outcome = "It was kept" if row.kept else "It was not kept"
+                outcome = f"It was kept {row.why_kept}".strip() if row.kept else "It was not kept"
                 lines.append(f"{row.name}: This was tried because {row.why_tried}. {outcome}.")
             if not row.trains_correctly:
                 lines.append(f"{row.name}: {row.reason}")

@@ -112,6 +112,7 @@ class Row:
     builds_on: str = ""  # The name of the row whose patch this row's patch includes.
     why_tried: str = ""
     kept: bool = False  # Its change is part of the advised patch.
+    why_kept: str = ""  # The reason, if the step times do not show it.
     ranks: list[RankFacts] = field(default_factory=list)  # Their lines are the unpatched script's.
     breakdown: Breakdown | None = None
     has_no_compile: bool = False  # Nothing is compiled once its patch is applied.

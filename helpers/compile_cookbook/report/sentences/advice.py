@@ -55,12 +55,20 @@ def title(candidate: Candidate, bucket_megabytes: int) -> str:
     return _TITLES[candidate].format(bucket_megabytes)
 
 
+def why_kept(change: Candidate) -> str:
+    saved = "saves a recompile" if change is Candidate.DYNAMIC else "shortens that part"
+    return f"because it {saved}, although the whole step was not measurably faster"
+
+
 def checked_in_full(result: ResultData, *, has_patch: bool) -> str:
     subject = "The patch was applied to a copy, which" if has_patch else "The script"
     steps = count(result.steps, "step")
     if result.verdict == "not_compiled":
-        return f"{subject} trains correctly over {steps}. check calls that not_compiled."
-    return f"{subject} passes check over {steps}."
+        return (
+            f"{subject} trains correctly over {steps}. Nothing in it is compiled, so the verdict "
+            f"of `compile-cookbook check` is not_compiled."
+        )
+    return f"{subject} passes `compile-cookbook check` over {steps}."
 
 
 def in_one_process(error: str) -> str:
@@ -137,6 +145,8 @@ def introduction(advice: AdviceData, best: Row) -> str:
         return "Keep the script as it is."
     if advice.finding is None and advice.own_compiles:  # An older file's patch only adds lines.
         return f"Turn off the compile at {', '.join(advice.own_compiles)}, and make this change:"
+    if advice.finding == "faster" and advice.rehearsal:
+        return "Make this change, but time it on your GPUs first, because CUDA was emulated:"
     if advice.finding == "faster":
         return "Make this change:"
     if advice.finding in ("not timed", None):
@@ -167,8 +177,9 @@ def speed(advice: AdviceData, best: Row) -> list[str]:
     if again and again.ratios:
         lines.append(
             f"With the patch, a step is {spread(_speeds(again.ratios))} times as fast as without "
-            f"it. That is the median and the quartiles of {count(len(again.ratios), 'round')}, in "
-            f"{count(len(again.seconds), 'new run')} of each."
+            f"it. That is the median of {count(len(again.ratios), 'comparison')}, with the "
+            f"quartiles in brackets. They come from {count(len(again.seconds), 'new run')} with "
+            f"the patch and as many without it."
         )
     elif gain_of(ratios) == "not timed":
         return ["Whether compiling pays for itself is not known, since it was not timed."]
@@ -178,20 +189,24 @@ def speed(advice: AdviceData, best: Row) -> list[str]:
         shown = ratios if best.patch else best.ratios
         lines.append(
             f"{subject}, a step was {spread(_speeds(shown))} times as fast as {other}. That is the "
-            f"median and the quartiles of {count(len(shown), 'round')}, in one run of each."
+            f"median of {count(len(shown), 'comparison')} between two runs, with the quartiles in "
+            f"brackets."
         )
     if advice.finding in ("faster", None) and not best.has_no_compile:
         steps = best.pays_after(advice.original, _first_step(advice, best))
-        lines += [f"The time spent compiling is made up after {steps:,} steps."] if steps else []
+        if steps:
+            lines.append(f"After {steps:,} steps, it has saved as much time as compiling took.")
     return [*lines, TIMED_UNDER_EMULATION] if advice.rehearsal else lines
 
 
 def why_compile_is_left_out(eager: Breakdown, compiled: Breakdown) -> str:
     return (
         f"Compile does not pay here. The forward and backward passes take "
-        f"{1e3 * (compiled.compiled + compiled.eager):,.1f} ms with it, and "
-        f"{1e3 * eager.eager:,.1f} ms without it. The wait for other ranks takes "
-        f"{1e3 * compiled.communication:,.1f} ms and {1e3 * eager.communication:,.1f} ms."
+        f"{1e3 * (compiled.compiled + compiled.eager):,.1f} ms with compile and "
+        f"{1e3 * eager.eager:,.1f} ms without it. Waiting for other ranks takes "
+        f"{1e3 * compiled.communication:,.1f} ms with compile and "
+        f"{1e3 * eager.communication:,.1f} ms without it. These times come from only a few steps, "
+        f"so they are rough."
     )
 
 
@@ -207,8 +222,9 @@ def what_holds_it_back(advice: AdviceData, parts: Breakdown) -> str:
     share = f"{parts.share(largest):.0%} of the step"
     uncompiled = " That is the code outside the compiled modules, and what graph breaks leave out."
     return {
-        "compiled": f"Compiled code takes {share}. Compile mainly saves time between operations, "
-        "so it gains little where large matrix products or convolutions take most of it.",
+        "compiled": f"Compiled code takes {share}, so any further gain must come mostly from the "
+        "model's own computation. Compile speeds up sequences of small operations, but does "
+        "little for large matrix products and convolutions.",
         "eager": f"Eager code takes {share}." + (uncompiled if parts.compiled else ""),
         "communication": f"Waiting for other ranks takes {share}. Compile cannot shorten that. A "
         "larger batch, gradient accumulation or a faster network would.",

@@ -19,7 +19,7 @@ _RECOMPILES_PAGE = "notebooks/speed/recompiles.ipynb"
 READS_A_VALUE = Known(
     r"Tensor\.(item|tolist)|Data dependent operator|_local_scalar_dense",
     "The code turns a tensor into a Python number, which is not known while the graph is recorded.",
-    "Keep the value as a tensor, and read it in the training loop.",
+    "Return the value as a tensor, and call .item() or .tolist() on it outside the compiled code.",
     _BREAKS_PAGE,
 )
 SHAPE_FROM_VALUES = Known(
@@ -69,8 +69,8 @@ _BREAKS = (
 CHANGING_SHAPE = Known(
     r"size mismatch|stride mismatch|\.size\(\)\[",
     "An input had another shape than before.",
-    "One such recompile makes that size dynamic. To avoid it, keep the shape fixed, or mark the "
-    "size with torch._dynamo.mark_dynamic before the first call.",
+    "By default, the new graph accepts any size in that dimension. To avoid the recompile, keep "
+    "the shape fixed, or call torch._dynamo.mark_dynamic(tensor, dim) before the first step.",
     "notebooks/training/variable_length.ipynb",
 )
 _RECOMPILES = (
