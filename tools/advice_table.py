@@ -33,7 +33,13 @@ def _cells(name: str, found: dict[str, Any]) -> list[str]:
 def public_programs(directory: Path) -> str:
     measured = json.loads((directory.parent / "benchmarks/advice.json").read_bytes())
     programs = measured["programs"]
-    header = ["Program", "Speed that we measured", "Speed that advise predicted", "Finding", "What the patch has"]
+    header = [
+        "Program",
+        "Speed that we measured",
+        "Speed that advise predicted",
+        "Finding",
+        "What the patch has",
+    ]
     rows = (_cells(name, programs[name]) for name in _TITLES if name in programs)
     return (
         f"{table(header, rows)}\n\n"

@@ -121,8 +121,8 @@ def _mode(seen: Seen, *, for_launches: bool) -> Reason:
 REASONS: dict[Candidate, Callable[[Seen], Reason]] = {
     Candidate.FULLGRAPH: _fullgraph,
     Candidate.DYNAMIC: _dynamic,
-    Candidate.ATTENTION: _attention,
     Candidate.BUCKETS: _buckets,
+    Candidate.ATTENTION: _attention,  # It gains little while the model is one graph.
     Candidate.FUSED: _fused,
     Candidate.COMPILED_OPTIMIZER: _compiled_optimizer,
     Candidate.BUCKET_VIEWS: _bucket_views,
