@@ -34,7 +34,7 @@ def line_of(path, text):
 @pytest.mark.slow
 def test_breaks_are_counted_explained_and_ranked(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    forward = f"{FORWARD}\nif rank == 0: print('here')"
+    forward = f"{FORWARD}\nx = x.sin()\nif rank == 0: print('here')"
     path = write(tmp_path, layers=BLOCKS, forward=forward, data="x = x[: 4 + step % 2]")
     result = check(path, quick=True)
     item, printed, *recompiles = events.ranked(result.ranks)

@@ -115,6 +115,26 @@ def enter_everywhere(mode: Callable[[], TorchFunctionMode], layer: patches.Layer
             bootstrap(thread)
 
 
+def return_floats_past(mode: type[TorchFunctionMode], layer: patches.Layer) -> None:
+    """Let a graph return a Python float, such as that of `.item()`, while `mode` is in force.
+
+    Dynamo wraps the float in a tensor once it has finished tracing. It cannot trace a mode at that
+    point, and returns None. If the script has a mode of its own, it must still meet that failure.
+    """
+    from torch._dynamo.variables import SymNodeVariable
+
+    @patches.around(SymNodeVariable, "as_tensor", layer)
+    def as_tensor(wrap: Callable[..., Any], number: Any, translator: Any, dtype: Any) -> Any:
+        state = translator.symbolic_torch_function_state
+        was_enabled = state.torch_function_mode_enabled
+        if all(type(one.value) is mode for one in state.mode_stack):
+            state.torch_function_mode_enabled = False
+        try:
+            return wrap(number, translator, dtype)
+        finally:
+            state.torch_function_mode_enabled = was_enabled
+
+
 def trace_as_python(names: list[str]) -> None:
     """Make Dynamo trace into the named torch functions, which we have replaced with our own."""
     from torch._dynamo import trace_rules

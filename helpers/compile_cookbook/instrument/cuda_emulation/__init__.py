@@ -17,6 +17,6 @@ def install(gpus: int, *, compiles: bool = True) -> None:
     tensors.install()
     if compiles:
         torch_private.trace_as_python([*replaced, "torch.cuda.device"])
-        tensors.leave_uncompiled()
+        tensors.prepare_dynamo()
         runtime.replace_classes(gpus)
         torch_private.edit_traced_nodes(tensors.node_on_cpu)

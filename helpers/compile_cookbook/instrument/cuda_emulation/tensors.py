@@ -52,9 +52,10 @@ class _OnCPU(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def leave_uncompiled() -> None:
-    """Keep Dynamo from compiling the mode by itself, for an operation that a GPU runs eagerly."""
+def prepare_dynamo() -> None:
+    # Dynamo must not compile the mode by itself, for an operation that a GPU runs eagerly.
     torch_private.untraced(_OnCPU.__torch_function__)
+    torch_private.return_floats_past(_OnCPU, patches.Layer.ENVIRONMENT)
 
 
 def node_on_cpu(kind: str, target: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
