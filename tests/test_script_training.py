@@ -4,6 +4,7 @@ import pytest
 
 from loader_scripts import COMPILE, STEP, write
 from user_scripts import check
+from user_scripts import write as write_without_a_loader
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +74,15 @@ CASES = {
         },
         "same_noise",
     ),
+    "noise_for_each_ranks_own_batch_or_for_one_that_they_divide": (
+        {
+            "sampler": "D.DistributedSampler(dataset, *(() if FAULT else (1, 0)))",
+            "loss": "x = x + torch.randn_like(x)\n"
+            "rows = slice(None) if FAULT else slice(rank, None, 2)\n"
+            "loss = F.cross_entropy(model(x[rows]), y[rows])",
+        },
+        "same_noise",
+    ),
     "a_plateau_of_each_ranks_own_loss": (
         {
             "setup": "schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)",
@@ -132,3 +142,39 @@ def test_only_the_faulty_script_gets_its_warning(name, fixed, tmp_path):
     print(repr(result))
     assert result.verdict == "pass"
     assert [one.kind for one in result.warnings] == ([] if fixed else [kind])
+
+
+# Every rank gets the same `drawn`, from the global generator, and its own `real`.
+WITHOUT_A_LOADER = {
+    "noise_added_to_each_ranks_own_data": ("model(real + drawn).square().mean()", ["same_noise"]),
+    "noise_as_the_only_input": ("F.mse_loss(model(drawn), real[:, :4])", ["same_noise"]),
+    "noise_as_the_only_input_and_a_masked_loss": (
+        "(model(drawn) * (real[:, :1] > 0)).square().mean()",
+        ["same_noise"],
+    ),
+    "some_rows_of_each_ranks_own_data": ("model(real + drawn)[:4].square().mean()", ["same_noise"]),
+    "own_terms_of_the_loss": ("model(drawn).square().mean(1)[rank::2].mean()", []),
+    "own_rows_of_the_output": ("model(drawn)[rank::2].square().mean()", []),
+    "own_chunk_of_the_output": ("model(drawn).chunk(2)[rank].square().mean()", []),
+    "own_rows_of_the_input": ("model(drawn[rank::2]).square().mean()", []),
+    "one_batch_that_is_not_divided": ("model(drawn).square().mean()", ["same_batches"]),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_LOADER)
+def test_equal_draws_are_right_only_for_a_batch_that_the_ranks_divide(name, tmp_path):
+    loss, kinds = WITHOUT_A_LOADER[name]
+    loop = "drawn, real = torch.randn(8, 16), torch.randn(8, 16, generator=data)\n"
+    loop += f"loss = {loss}\n{STEP}"
+    result = check(write_without_a_loader(tmp_path, loop=loop, backend="eager"))
+    assert (result.verdict, [one.kind for one in result.warnings]) == ("pass", kinds), repr(result)
+
+
+def test_equal_indices_into_each_ranks_own_data_are_not_one_batch(tmp_path):
+    parts = {
+        "dataset": "dataset = D.TensorDataset(torch.arange(48), torch.zeros(48).long())",
+        "sampler": "D.DistributedSampler(dataset, 1, 0)",
+        "loss": "x = points[rank::2][x]\nloss = F.cross_entropy(model(x + torch.randn_like(x)), y)",
+    }
+    result = check(write(tmp_path, **parts), steps=None)
+    assert "same_noise" in [one.kind for one in result.warnings], repr(result)

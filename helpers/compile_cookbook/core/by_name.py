@@ -57,6 +57,7 @@ class Operations:
     clip_line: str = ""
     # This has each draw of noise for the samples of a batch, under its line.
     noise: dict[str, Noise] = field(default_factory=dict)
+    takes_rows: bool = False  # The code took only some of the rows of a batch.
     dropout_rates: set[float] = field(default_factory=set)
     held: set[str] = field(default_factory=set)  # What was held equal, such as "dropout".
     low_precision: bool = False

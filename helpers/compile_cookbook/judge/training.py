@@ -32,11 +32,30 @@ def ranks_that_draw_alike(eager_run: Recording) -> list[tuple[int, int]]:
     return found
 
 
+def _divide_one_batch(eager_run: Recording, watched: Recording, pair: tuple[int, int]) -> bool:
+    """Return whether two ranks start from one batch, and then each take some of its rows.
+
+    What such ranks draw for the whole batch is meant to be equal.
+    """
+    own, theirs = ([ranks[rank].operations for ranks in watched.named_steps] for rank in pair)
+    if not all(any(step.takes_rows for step in steps) for steps in (own, theirs)):
+        return False
+    samples = [watched.sample_digests[rank] for rank in pair]
+    if any(map(any, samples[0])):
+        return samples[0] == samples[1]
+    # Without a loader, the batch is what the models are called with.
+    rows = [[step.input_rows for step in steps] for steps in (own, theirs)]
+    first_inputs = {eager_run.inspections[rank].first_input for rank in pair}
+    return rows[0] == rows[1] and len(first_inputs) == 1
+
+
 def same_noise(eager_run: Recording, watched: Recording) -> Iterator[Remark]:
     """Warn if two data-parallel ranks drew the same noise for their samples in every step."""
     steps = [ranks for ranks in watched.named_steps if any(s.operations.noise for s in ranks)]
     alike = ranks_that_draw_alike(eager_run)
     for one, other in _peers(eager_run) if len(steps) > 1 else ():
+        if _divide_one_batch(eager_run, watched, (one, other)):
+            continue
         for where, noise in steps[-1][one].operations.noise.items():
             own, theirs = ([s[r].operations.noise.get(where) for s in steps] for r in (one, other))
             is_real = noise.has_own_generator or (one, other) in alike

@@ -24,6 +24,7 @@ from .modules import ModuleWatcher
 _MEAN = 1  # This is how an operator is told reduction="mean".
 _SUM = 2
 _MIXING = "the mixing of samples"
+_SELECTIONS = ("slice", "split", "split_with_sizes", "index", "index_select")
 _WRAPPERS = re.compile(r"torch/distributed/(tensor|fsdp|pipelining)/|torch/nn/parallel/")
 
 
@@ -92,6 +93,8 @@ class OperationWatcher(TorchDispatchMode):
             rank.operations.low_precision |= result.element_size() < 4
         if torch_private.in_backward() or torch_private.is_being_traced():
             return result
+        if name in _SELECTIONS:
+            self._note_selection(first, result[0] if type(result) is list and result else result)
         if "c10d" in func.namespace:
             self._note_collective(name, torch_private.tensors_in(args))
         elif isinstance(first, Tensor) and first.requires_grad and torch.is_grad_enabled():
@@ -117,6 +120,12 @@ class OperationWatcher(TorchDispatchMode):
                 noise = Noise(digest(result) or "", given.get("generator") is not None)
                 self._rank.operations.noise.setdefault(current_line(), noise)
         return result
+
+    def _note_selection(self, whole: Any, part: Any) -> None:
+        if type(whole) is type(part) is Tensor and whole.dim() == part.dim() > 0:
+            size = self._batch_size or self._modules.batch_size
+            if whole.size(0) == size and 0 < part.size(0) < size and torch.is_grad_enabled():
+                self._rank.operations.takes_rows = True
 
     def _note_collective(self, name: str, tensors: list[Tensor]) -> None:
         floats = [one for one in tensors if one.is_floating_point() and one.numel() > 1]
